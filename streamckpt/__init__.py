@@ -1,0 +1,99 @@
+"""Compressed background checkpoints for PyTorch that resume bit for bit on any world size."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .format.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CheckpointTimeoutError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    FormatVersionError,
+    HostMemoryError,
+    LayoutError,
+    MissingExtraError,
+    RankMismatchError,
+    ReplicaMismatchError,
+    ResizeError,
+    StateMismatchError,
+    StorageAccessError,
+    StorageError,
+    SupersededError,
+    UnsupportedValueError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from .checkpointer import Checkpointer
+    from .handle import SaveHandle, SaveStats
+    from .listing import Checkpoint, checkpoints, verify
+    from .loading import Restored, load
+    from .merging import merge
+    from .saving import save
+    from .state.layout import Layout
+    from .state.tree import Parts
+
+# Imported on first use, so that listing a run does not wait for torch.
+_HOMES = {
+    "Checkpoint": "listing",
+    "Checkpointer": "checkpointer",
+    "Layout": "state.layout",
+    "Parts": "state.tree",
+    "Restored": "loading",
+    "SaveHandle": "handle",
+    "SaveStats": "handle",
+    "checkpoints": "listing",
+    "load": "loading",
+    "merge": "merging",
+    "save": "saving",
+    "verify": "listing",
+}
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointExistsError",
+    "CheckpointNotFoundError",
+    "CheckpointTimeoutError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "CorruptCheckpointError",
+    "FormatVersionError",
+    "HostMemoryError",
+    "Layout",
+    "LayoutError",
+    "MissingExtraError",
+    "Parts",
+    "RankMismatchError",
+    "ReplicaMismatchError",
+    "ResizeError",
+    "Restored",
+    "SaveHandle",
+    "SaveStats",
+    "StateMismatchError",
+    "StorageAccessError",
+    "StorageError",
+    "SupersededError",
+    "UnsupportedValueError",
+    "UsageError",
+    "checkpoints",
+    "load",
+    "merge",
+    "save",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'streamckpt' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,142 @@
+"""One rank of the demo: a character-level transformer that learns from Python's own language reference."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import logging
+import struct
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import fsspec
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from ..checkpointer import Checkpointer
+from ..format.errors import CheckpointError
+from ..format.text import name_size
+from ..loading import load
+from ..merging import merge
+from .demo import EVERY, STEPS
+
+WIDTH, CONTEXT, BATCH = 192, 48, 8
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.characters, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True) for _ in range(3)
+        )
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        hidden = self.characters(text[:, :-1]) + self.positions.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return nn.functional.cross_entropy(self.head(self.norm(hidden)).transpose(1, 2), text[:, 1:])
+
+
+def emit(**event: Any) -> None:
+    sys.stdout.write(json.dumps(event) + "\n")  # In one write, since the log lines come from another thread.
+    sys.stdout.flush()
+
+
+class Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        emit(say=record.getMessage())
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digests(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Gathered by torch itself, so that the comparison does not rest on streamckpt."""
+    full = ((name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor) for name, tensor in tensors)
+    return {name: digest(tensor.detach().numpy().tobytes()) for name, tensor in full}
+
+
+def plain_batches(loader: Any) -> Iterator[Any]:
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def on_ranks(task: str, run: str) -> None:
+    torch.manual_seed(0)
+    model, mesh = Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    torch.manual_seed(1 + dist.get_rank())  # For dropout.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    text = "".join(topics[name] for name in sorted(topics)).encode()[: 12 * 2 * BATCH * (CONTEXT + 1)]
+    data = TensorDataset(torch.tensor(list(text)).view(-1, CONTEXT + 1))  # 12 steps an epoch.
+    loader = DataLoader(data, BATCH, sampler=DistributedSampler(data))
+    state = {"model": model, "optim": optimizer, "sched": scheduler}
+    losses = {}
+
+    def train(batches: Iterable[tuple[int, Any]]) -> None:
+        for step, (batch,) in batches:
+            loss = model(batch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            losses[step] = loss.item()
+            emit(step=step + 1, **({"say": f"step {step + 1}: loss {losses[step]:.4f}"} if step % 10 == 9 else {}))
+
+    if task == "train":
+        with Checkpointer(run, state, every=EVERY) as ckpt:
+            train(ckpt.batches(loader, STEPS))
+    elif task == "plain":
+        train(zip(range(STEPS), plain_batches(loader), strict=False))
+    else:
+        began = time.monotonic()
+        emit(say=f"loaded step {load(run, state).step} in {time.monotonic() - began:.2f} s")
+    weights = digests(model.named_parameters())
+    moments = digests((f"{n}.{k}", v) for n, p in model.named_parameters() for k, v in optimizer.state[p].items())
+    emit(result={"losses": losses, "weights": weights, "state": weights | moments})
+
+
+def merge_and_read(run: str) -> None:
+    began, out = time.monotonic(), f"{run.removesuffix('/run')}/model.safetensors"
+    merge(run, out)
+    storage, path = fsspec.core.url_to_fs(out)
+    file = storage.cat_file(path)
+    emit(say=f"wrote {name_size(len(file))} in {time.monotonic() - began:.2f} s")
+    start = 8 + struct.unpack_from("<Q", file)[0]
+    spans = {name: info["data_offsets"] for name, info in json.loads(file[8:start]).items() if name != "__metadata__"}
+    emit(result={"weights": {name: digest(file[start + a : start + b]) for name, (a, b) in spans.items()}})
+
+
+def main(task: str, run: str, meeting: str, rank: str, size: str) -> None:
+    logging.getLogger("streamckpt").addHandler(Say())
+    logging.getLogger("streamckpt").setLevel(logging.INFO)
+    if task == "merge":
+        return merge_and_read(run)
+    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=int(rank), world_size=int(size))
+    try:
+        on_ranks(task, run)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except CheckpointError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

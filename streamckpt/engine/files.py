@@ -1,0 +1,64 @@
+"""Reading meta.json and receipts from storage, with errors that name the file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from ..format.envelope import MAX_HEAD_BYTES, Opened, open_body, open_head
+from ..format.errors import CorruptCheckpointError, FormatVersionError, LayoutError
+from ..format.records import MAX_META_BYTES, MAX_RECEIPT_BYTES, Meta, MetaHead, Receipt, ReceiptHead
+from ..storage import Storage
+
+H = TypeVar("H")
+B = TypeVar("B")
+
+META = "meta.json"
+DAMAGE_ADVICE = "Restore the file from a copy, or pass step= to use an earlier checkpoint."
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+@contextlib.contextmanager
+def blaming(storage: Storage, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (CorruptCheckpointError, LayoutError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise CorruptCheckpointError(f"{storage.show(key)} is damaged: {reason}.\n{DAMAGE_ADVICE}") from None
+    except FormatVersionError as error:
+        raise FormatVersionError(f"{storage.show(key)} is too new: {error}.\nUpgrade streamckpt.") from None
+
+
+async def _read_head(storage: Storage, key: str, kind: type[H], limit: int, guess: int) -> tuple[Opened[H], bytes]:
+    start = await storage.read(key, 0, guess)
+    if len(start) == guess and b"\n" not in start:
+        start = await storage.read(key, 0, MAX_HEAD_BYTES)
+    with blaming(storage, key):
+        return open_head(start, kind, limit), start
+
+
+async def _read(storage: Storage, key: str, head: type[H], body: type[B], limit: int) -> tuple[Opened[H], B]:
+    opened, data = await _read_head(storage, key, head, limit, MAX_HEAD_BYTES)
+    if len(data) == MAX_HEAD_BYTES:
+        data += await storage.read(key, len(data), opened.size + 1)  # One more byte shows a file that is too long.
+    with blaming(storage, key):
+        return opened, open_body(data, opened, body)
+
+
+async def read_meta_head(storage: Storage, folder: str) -> Opened[MetaHead]:
+    return (await _read_head(storage, join(folder, META), MetaHead, MAX_META_BYTES, 4096))[0]
+
+
+async def read_meta(storage: Storage, folder: str) -> tuple[Opened[MetaHead], Meta]:
+    opened, meta = await _read(storage, join(folder, META), MetaHead, Meta, MAX_META_BYTES)
+    with blaming(storage, join(folder, META)):
+        meta.check(opened.head)
+    return opened, meta
+
+
+async def read_receipt(storage: Storage, key: str) -> tuple[Opened[ReceiptHead], Receipt]:
+    return await _read(storage, key, ReceiptHead, Receipt, MAX_RECEIPT_BYTES)

@@ -1,0 +1,196 @@
+"""Who writes what. Every rank derives the same catalog from all ranks' holdings, then lays out its own stream."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..format.boxes import Box
+from ..format.codec import CHUNK_SIZE
+from ..format.dtypes import ITEM_SIZE, word_size
+from ..format.entries import Catalog, Entry, Link, RankSet, Shard, Tensor, check_coverage, rank_set
+from ..format.errors import ReplicaMismatchError
+from ..format.names import Path, show
+from ..format.records import Piece
+from .writer import Mark, Span, Stream
+
+SAMPLES = 256  # Elements in a fingerprint.
+_TINY = 4096  # Smaller replicas all go to their lowest holder, so that a reader finds them in one chunk.
+_ALIGNMENT = 16
+
+Boxes = tuple[Box, ...]
+
+
+class Held(Struct, frozen=True, array_like=True, gc=False):
+    """An entry as one rank sees it. Ranks with different shards of the same tensors still have equal lists of these."""
+
+    entry: Entry
+    boxes: int = -1  # Of a tensor: an index into the rank's table of boxes.
+    known: int = 1  # On how many ranks its sharding is declared. If more hold it, the replicas are compared.
+
+
+class Holdings(NamedTuple):
+    schemas: Sequence[list[Held]]  # The distinct lists, in order of the first rank that has each.
+    schema_of: Sequence[int]  # By rank.
+    tables: Sequence[list[Boxes]]  # By rank.
+
+
+class Copy(NamedTuple):
+    """One box of `held[source]` goes to the arena at `start`."""
+
+    source: int
+    part: int
+    start: int
+
+
+class Sample(NamedTuple):
+    """`count` elements of one box of `held[source]` go to the arena at `start`."""
+
+    source: int
+    part: int
+    start: int
+    length: int
+
+
+class Plan(NamedTuple):
+    catalog: Catalog
+    indices: list[int]  # The catalog's index of each entry that this rank holds.
+    stream: Stream
+    copies: list[Copy]
+    samples: list[Sample]
+    size: int  # Of the arena.
+
+
+class _Replicas:
+    """The holders of a tensor, grouped by the boxes that they hold."""
+
+    def __init__(self, boxes_by_rank: dict[int, Boxes]) -> None:
+        self.groups: dict[Boxes, list[int]] = defaultdict(list)
+        for rank, boxes in sorted(boxes_by_rank.items()):
+            if boxes:
+                self.groups[boxes].append(rank)
+        self.holders = len(boxes_by_rank)
+        self.shardings: dict[int, int] = {}
+
+    def shards(self, turn: int) -> tuple[Shard, ...]:
+        return tuple(Shard(ranks[turn % len(ranks)], box) for boxes, ranks in self.groups.items() for box in boxes)
+
+
+def make_plan(holdings: Holdings, rank: int) -> Plan:
+    ranks_of: list[list[int]] = [[] for _ in holdings.schemas]
+    for other, schema in enumerate(holdings.schema_of):
+        ranks_of[schema].append(other)
+    uses: dict[Entry, list[tuple[int, int]]] = defaultdict(list)  # (schema, boxes)
+    for schema, held in enumerate(holdings.schemas):
+        for item in held:
+            uses[item.entry].append((schema, item.boxes))
+    _refuse_conflicts(uses, ranks_of)
+
+    sets: dict[tuple[int, ...], int] = {}
+    rank_sets: list[RankSet] = []
+    geometries: dict[object, _Replicas] = {}
+    replicas: dict[int, _Replicas] = {}
+    entries: list[Entry] = []
+    for entry, used in uses.items():
+        schemas = tuple(schema for schema, _ in used)
+        if schemas not in sets:
+            sets[schemas] = len(rank_sets)
+            rank_sets.append(rank_set(other for schema in schemas for other in ranks_of[schema]))
+        if isinstance(entry, Tensor) and entry.shared:
+            key = (entry.shape, *used)
+            if key not in geometries:
+                geometries[key] = _Replicas({r: holdings.tables[r][at] for s, at in used for r in ranks_of[s]})
+                check_coverage(entry, geometries[key].shards(0))
+            replicas[len(entries)] = geometries[key]
+        entries.append(replace(entry, ranks=sets[schemas]))
+
+    shardings = _assign(entries, replicas, len(holdings.schema_of))
+    position = {entry: index for index, entry in enumerate(uses)}
+    held = holdings.schemas[holdings.schema_of[rank]]
+    indices = [position[item.entry] for item in held]
+    return _lay_out(Catalog(entries, rank_sets, shardings), replicas, held, indices, holdings.tables[rank], rank)
+
+
+def _refuse_conflicts(uses: dict[Entry, list[tuple[int, int]]], ranks_of: list[list[int]]) -> None:
+    """Per-rank entries may differ in kind and shape between ranks. A tensor that is stored once may not."""
+    first: dict[Path, Entry] = {}
+    for entry in uses:
+        other = first.setdefault(entry.path, entry)
+        if other is not entry and any(isinstance(each, Tensor) and each.shared for each in (entry, other)):
+            a, b = (f"{_describe(each)} on rank {ranks_of[uses[each][0][0]][0]}" for each in (other, entry))
+            raise ReplicaMismatchError(
+                f"{show(entry.path)} is {a} but {b}.\n"
+                "Declare its sharding with layouts={...}, or list it in per_rank=[...]."
+            )
+
+
+def _describe(entry: Entry) -> str:
+    if isinstance(entry, Tensor):
+        return " ".join(filter(None, ("a", entry.scope, entry.role, entry.device, entry.dtype, f"{entry.shape}")))
+    return f"tied to {show(entry.target)}" if isinstance(entry, Link) else f"a {type(entry).__name__.lower()}"
+
+
+def _assign(entries: list[Entry], replicas: dict[int, _Replicas], world_size: int) -> list[tuple[Shard, ...]]:
+    """Picks the writers of each shared tensor: the largest first, each to the replica with the fewest bytes so far."""
+    shardings: dict[tuple[Shard, ...], int] = {}
+    load = [0] * world_size
+    tensors = {index: entry for index, entry in enumerate(entries) if isinstance(entry, Tensor) and entry.shared}
+    for index, entry in sorted(tensors.items(), key=lambda item: -item[1].nbytes):
+        geometry, turn = replicas[index], 0
+        if geometry.groups and entry.nbytes >= _TINY:
+            candidates = next(iter(geometry.groups.values()))
+            writer = min(candidates, key=load.__getitem__)
+            turn = candidates.index(writer)
+            load[writer] += entry.nbytes // len(geometry.groups)
+        if turn not in geometry.shardings:
+            geometry.shardings[turn] = shardings.setdefault(geometry.shards(turn), len(shardings))
+        entries[index] = replace(entry, sharding=geometry.shardings[turn])
+    return list(shardings)
+
+
+def _lay_out(
+    catalog: Catalog,
+    replicas: dict[int, _Replicas],
+    held: list[Held],
+    indices: list[int],
+    table: list[Boxes],
+    rank: int,
+) -> Plan:
+    tensors = {at: entry for at, index in enumerate(indices) if isinstance(entry := catalog.entries[index], Tensor)}
+    writes = [any(shard.rank == rank for shard in shards) for shards in catalog.shardings]
+    # Wider elements go first, so that all are aligned with no padding. Like goes with like, which compresses better.
+    parts = sorted(
+        (-ITEM_SIZE[entry.dtype], entry.dtype, box.volume * ITEM_SIZE[entry.dtype] < CHUNK_SIZE, entry.role, at, part)
+        for at, entry in tensors.items()
+        if entry.sharding is None or writes[entry.sharding]
+        for part, box in enumerate(table[held[at].boxes])
+    )
+    stream, copies, end, packing = Stream([], [], []), [], 0, None
+    for _, dtype, small, _, at, part in parts:
+        entry, box = tensors[at], table[held[at].boxes][part]
+        size = box.volume * ITEM_SIZE[dtype]
+        stream.pieces.append(Piece(indices[at], box, end))
+        copies.append(Copy(at, part, end))
+        if not entry.shared:
+            stream.marks.append(Mark(indices[at], 0, end, size))
+        if small and packing == dtype and stream.spans[-1].size + size <= CHUNK_SIZE:
+            stream.spans[-1].size += size
+        else:
+            starts = range(end, end + size, CHUNK_SIZE)
+            stream.spans.extend(Span(s, min(CHUNK_SIZE, end + size - s), word_size(dtype)) for s in starts)
+        end, packing = end + size, dtype if small else None
+
+    samples = []
+    for at, entry in tensors.items():
+        boxes, geometry = table[held[at].boxes], replicas.get(indices[at])
+        if geometry and boxes and geometry.holders > held[at].known and len(geometry.groups[boxes]) > 1:
+            start = end = end + -end % _ALIGNMENT
+            for part, box in enumerate(boxes):
+                samples.append(Sample(at, part, end, min(box.volume, SAMPLES)))
+                end += samples[-1].length * ITEM_SIZE[entry.dtype]
+            stream.marks.append(Mark(indices[at], geometry.groups[boxes][0], start, end - start))
+    return Plan(catalog, indices, stream, copies, samples, end)

@@ -1,0 +1,50 @@
+"""The check at start-up that every writer can write the run, and that they all mean the same folder."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..format.errors import CheckpointError, CheckpointNotFoundError, RankMismatchError, UsageError
+from ..storage import Storage
+from .coordinator import polls
+from .files import META
+
+_PATIENCE = 2.0  # A network file system may take a moment to show another host's file.
+
+
+def _key(token: str) -> str:
+    return f".probe-{token}"
+
+
+class Probe:
+    def __init__(self, storage: Storage, token: str) -> None:
+        self._storage, self._token, self._laid = storage, token, False
+
+    async def lay(self) -> str:
+        with contextlib.suppress(CheckpointNotFoundError):
+            await self._storage.read(META, 0, 1)
+            raise UsageError(
+                f"{self._storage.show()} has a {META}, so it is one step's folder and not a run.\n"
+                "Pass the folder above it. To start a new run from it, load() it first."
+            )
+        await self._storage.put(_key(self._token), self._token.encode())
+        self._laid = True
+        return self._token
+
+    async def follow(self, token: str) -> None:
+        """Finds the probe that another writer laid, then lays its own."""
+        async for _ in polls(_PATIENCE):
+            with contextlib.suppress(CheckpointNotFoundError):
+                if await self._storage.read(_key(token), 0, len(token)) == token.encode():
+                    await self.lay()
+                    return
+        raise RankMismatchError(
+            f"{self._storage.show()} is not the folder that rank 0 writes to: a file made there is not here.\n"
+            "Give all ranks the same absolute path on a shared file system, or an s3:// URL."
+        )
+
+    async def remove(self) -> None:
+        # A bucket may allow writing but not deleting. That only leaves a few bytes behind.
+        with contextlib.suppress(CheckpointError):
+            if self._laid:
+                await self._storage.delete(_key(self._token))

@@ -1,0 +1,233 @@
+"""From a committed checkpoint to boxes of tensors, reading only the chunks that hold them."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from ..format import codec
+from ..format.boxes import Box
+from ..format.dtypes import ITEM_SIZE, carrier
+from ..format.entries import Shard, Tensor, Value
+from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..format.names import show
+from ..format.records import Chunk, Meta, MetaHead, Piece, Receipt, receipt_name
+from ..format.text import some
+from ..storage import Storage
+from .files import DAMAGE_ADVICE, META, blaming, join, read_meta, read_receipt
+from .runtime import each, thread_count
+
+_RANGE_SIZE = 8 << 20  # Neighbouring chunks are fetched in one request, up to this many bytes.
+_RANGES_IN_FLIGHT = 6
+
+# Takes a box of the tensor and its elements, which are only valid during the call. Called from several threads.
+Sink = Callable[[Box, NDArray[Any]], None]
+
+
+class Want(NamedTuple):
+    entry: int
+    holder: int  # Whose copy, if the tensor is stored per rank.
+    box: Box
+    sink: Sink
+
+
+class _Source:
+    """One rank's receipt, indexed."""
+
+    def __init__(self, receipt: Receipt) -> None:
+        self.receipt = receipt
+        self.starts = [0, *itertools.accumulate(chunk.size for chunk in receipt.chunks)]
+        self.pieces = {(piece.entry, piece.box): piece for piece in receipt.pieces}
+
+
+class _Use(NamedTuple):
+    piece: Piece
+    tensor: Tensor
+    wanted: Box
+    sink: Sink
+
+
+class Range(NamedTuple):
+    """One request, and what becomes of each chunk in it."""
+
+    key: str
+    chunks: list[tuple[Chunk, int, list[_Use]]]  # With where each starts in the stream.
+
+    @property
+    def raw_bytes(self) -> int:
+        return sum(chunk.size for chunk, _, _ in self.chunks)
+
+
+class Reader:
+    def __init__(self, storage: Storage, folder: str, head: MetaHead, checksum: str, meta: Meta) -> None:
+        self.storage, self.folder, self.head, self.checksum, self.meta = storage, folder, head, checksum, meta
+        self.catalog = meta.catalog
+        self._sources: dict[int, _Source] = {}
+
+    @classmethod
+    async def open(cls, storage: Storage, folder: str) -> Reader:
+        opened, meta = await read_meta(storage, folder)
+        return cls(storage, folder, opened.head, opened.checksum, meta)
+
+    def _receipt_key(self, rank: int) -> str:
+        return join(self.folder, f"{self.head.attempt.folder}/{receipt_name(rank)}")
+
+    async def _source(self, rank: int) -> _Source:
+        if rank not in self._sources:
+            key = self._receipt_key(rank)
+            try:
+                opened, receipt = await read_receipt(self.storage, key)
+            except CheckpointNotFoundError:
+                raise CorruptCheckpointError(f"{self.storage.show(key)} is missing.\n{DAMAGE_ADVICE}") from None
+            with blaming(self.storage, key):
+                if opened.checksum != self.meta.receipts[rank]:
+                    raise CorruptCheckpointError(f"it is not the receipt that {META} names")
+                receipt.check(self.catalog)
+            self._sources[rank] = _Source(receipt)
+        return self._sources[rank]
+
+    async def value(self, index: int, holder: int) -> Raw:
+        if index in self.meta.values:
+            return self.meta.values[index]
+        values = (await self._source(holder)).receipt.values
+        with blaming(self.storage, self._receipt_key(holder)):
+            if index not in values:
+                raise CorruptCheckpointError(f"it lacks {show(self.catalog.entries[index].path)}")
+        return values[index]
+
+    async def contents(self, index: int, holders: list[int]) -> set[object]:
+        """One token for each distinct copy that `holders` have of a per-rank entry."""
+
+        async def token(holder: int) -> object:
+            if isinstance(self.catalog.entries[index], Value):
+                return bytes(await self.value(index, holder))
+            digests = (await self._source(holder)).receipt.digests
+            return next((digest.checksum for digest in digests if digest.entry == index), index)
+
+        return set(await each(token, holders))
+
+    async def plan(self, wants: Iterable[Want]) -> list[Range]:
+        """Reads the receipts that are needed, and no tensor data."""
+        overlaps: dict[object, list[tuple[Shard, Box]]] = {}
+        by_rank: dict[int, list[tuple[Want, Tensor, Box, Box]]] = defaultdict(list)
+        for want in wants:
+            tensor = self.catalog.entries[want.entry]
+            assert isinstance(tensor, Tensor)
+            key = (tensor.shape, tensor.sharding, want.holder, want.box)
+            if key not in overlaps:
+                shards = self.catalog.shards(tensor, want.holder)
+                overlaps[key] = [(shard, box) for shard in shards if (box := shard.box.intersect(want.box)) is not None]
+            for shard, box in overlaps[key]:
+                by_rank[shard.rank].append((want, tensor, shard.box, box))
+        await each(self._source, by_rank)
+        return [found for rank, needs in sorted(by_rank.items()) for found in self._plan_rank(rank, needs)]
+
+    def _plan_rank(self, rank: int, needs: list[tuple[Want, Tensor, Box, Box]]) -> list[Range]:
+        source = self._sources[rank]
+        uses: dict[int, list[_Use]] = defaultdict(list)
+        with blaming(self.storage, self._receipt_key(rank)):
+            for want, tensor, stored, wanted in needs:
+                piece = source.pieces.get((want.entry, stored))
+                if piece is None:
+                    raise CorruptCheckpointError(f"it lacks its part of {show(tensor.path)}")
+                use = _Use(piece, tensor, wanted, want.sink)
+                first, stop = (piece.start + at * ITEM_SIZE[tensor.dtype] for at in wanted.span_in(stored))
+                solid = stop - first == wanted.volume * ITEM_SIZE[tensor.dtype]
+                for index in range(bisect.bisect(source.starts, first) - 1, bisect.bisect_left(source.starts, stop)):
+                    start, size = source.starts[index], source.receipt.chunks[index].size
+                    if solid or any(box.intersect(wanted) is not None for box, _ in _boxes_in(use, start, size)):
+                        uses[index].append(use)
+            keys = [self._data_key(file.name) for file in source.receipt.files]
+        ranges: list[Range] = []
+        for index in sorted(uses):
+            chunk = source.receipt.chunks[index]
+            if not ranges or not _continues(ranges[-1], chunk):
+                ranges.append(Range(keys[chunk.file], []))
+            ranges[-1].chunks.append((chunk, source.starts[index], uses[index]))
+        return ranges
+
+    def _data_key(self, name: str) -> str:
+        step, _, rest = name.partition("/")
+        if step != self.head.attempt.step_folder:
+            raise CorruptCheckpointError("it names a file of another step")
+        return join(self.folder, rest)  # The folder may have been copied under any name.
+
+    async def read(self, ranges: list[Range], pool: Executor, advance: Callable[[int], None] | None = None) -> None:
+        """Hands the sinks their boxes, each only after its chunk's checksum has matched."""
+        cores = asyncio.Semaphore(thread_count(beside_training=False))
+
+        async def fetch(wanted: Range) -> None:
+            (first, _, uses), last = wanted.chunks[0], wanted.chunks[-1][0]
+            try:
+                data = await self.storage.read(wanted.key, first.offset, last.offset + last.stored)
+            except CheckpointNotFoundError:
+                raise self._damage(wanted.key, uses, "the file is missing") from None
+            async with cores:
+                await asyncio.get_running_loop().run_in_executor(pool, self._deliver, wanted, data)
+            if advance:
+                advance(wanted.raw_bytes)
+
+        await each(fetch, ranges, _RANGES_IN_FLIGHT)
+
+    def _deliver(self, wanted: Range, data: bytes) -> None:
+        stored, base = np.frombuffer(data, np.uint8), wanted.chunks[0][0].offset
+        for chunk, start, uses in wanted.chunks:
+            try:
+                if chunk.offset - base + chunk.stored > len(stored):
+                    raise CorruptCheckpointError("the file ends before it does")
+                raw = codec.decode(stored[chunk.offset - base :][: chunk.stored], chunk.size, chunk.checksum)
+                for use in uses:
+                    element = carrier(use.tensor.dtype)
+                    for box, at in _boxes_in(use, start, chunk.size):
+                        if (part := box.intersect(use.wanted)) is not None:
+                            elements = raw[at : at + box.volume * element.itemsize].view(element).reshape(box.size)
+                            use.sink(part, elements[part.slices_in(box)])
+            except CorruptCheckpointError as error:
+                raise self._damage(wanted.key, uses, f"in the chunk at byte {chunk.offset}, {error}") from None
+
+    def _damage(self, key: str, uses: list[_Use], reason: str) -> CorruptCheckpointError:
+        names = some(dict.fromkeys(show(use.tensor.path) for use in uses))
+        return CorruptCheckpointError(
+            f"{self.storage.show(key)} is damaged where it holds {names}: {reason}.\n{DAMAGE_ADVICE}"
+        )
+
+    async def verify(self, pool: Executor) -> None:
+        """Reads and checks all that any load could read."""
+        await each(self._source, range(self.head.world_size))
+        wants = []
+        for index, entry in enumerate(self.catalog.entries):
+            if isinstance(entry, Value):
+                for holder in self.catalog.holders(entry):
+                    await self.value(index, holder)
+            elif isinstance(entry, Tensor):
+                for holder in [0] if entry.shared else self.catalog.holders(entry):
+                    wants.append(Want(index, holder, Box.whole(entry.shape), lambda box, elements: None))
+        await self.read(await self.plan(wants), pool)
+
+
+def _continues(current: Range, chunk: Chunk) -> bool:
+    first, last = current.chunks[0][0], current.chunks[-1][0]
+    follows = (chunk.file, chunk.offset) == (last.file, last.offset + last.stored)
+    return follows and chunk.offset + chunk.stored - first.offset <= _RANGE_SIZE
+
+
+def _boxes_in(use: _Use, start: int, size: int) -> Iterator[tuple[Box, int]]:
+    """The parts of a piece in the chunk that begins at `start`, each with its offset in that chunk."""
+    piece, item = use.piece, ITEM_SIZE[use.tensor.dtype]
+    first = max(start - piece.start, 0)
+    stop = min(start + size - piece.start, piece.box.volume * item)
+    if first % item or stop % item:
+        raise CorruptCheckpointError("a chunk ends inside an element")
+    at = piece.start + first - start
+    for box in piece.box.flat(first // item, stop // item):
+        yield box, at
+        at += box.volume * item

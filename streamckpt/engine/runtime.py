@@ -1,0 +1,96 @@
+"""The background: one event loop for storage, and a small pool for the work that runs outside the GIL."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from ..format.errors import UsageError
+from ..storage import Storage, StorageOptions, Url, open_storage
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+DEFAULT_TIMEOUT = 1800.0
+_MAX_THREADS = 4
+
+
+def thread_count(*, beside_training: bool) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = cores // max(1, int(neighbours)) if neighbours.isdecimal() else cores
+    return max(1, min(_MAX_THREADS, share - beside_training))
+
+
+class Runtime:
+    """Owns the threads and the connections for one URL."""
+
+    def __init__(self, url: Url, options: StorageOptions, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e7:
+            raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        self.storage = open_storage(url, options, timeout)
+        self.pool = ThreadPoolExecutor(_MAX_THREADS, "streamckpt-codec")
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="streamckpt-io", daemon=True)
+        self._thread.start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        """Cancels what is still running, and waits for it to clean up."""
+        try:
+            self.run(self.wind_down(self.storage))
+            self.run(self._loop.shutdown_asyncgens())
+        finally:
+            self.pool.shutdown(cancel_futures=True)
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def wind_down(self, storage: Storage) -> None:
+        """Ends all work, and then closes `storage`, which that work may need in order to clean up."""
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            if not task.cancelling():  # A second cancellation would cut its clean-up short.
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await storage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int = 16) -> list[R]:
+    """Maps `work` over `items`. After an error it starts no more, lets the started ones end, and raises the first."""
+    queue = enumerate(items)
+    results: dict[int, R] = {}
+    errors: list[Exception] = []
+
+    async def worker() -> None:
+        for index, item in queue:
+            if errors:
+                return
+            try:
+                results[index] = await work(item)
+            except Exception as error:
+                errors.append(error)
+
+    await asyncio.gather(*(worker() for _ in range(at_once)))
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(results))]

@@ -1,0 +1,168 @@
+"""From a snapshot to one rank's data files and receipt."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Executor
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from msgspec import Raw, Struct
+
+from ..format import codec
+from ..format.codec import Bytes
+from ..format.envelope import seal
+from ..format.errors import CheckpointError, Failure
+from ..format.records import Attempt, Chunk, DataFile, Digest, Metrics, Piece, Receipt, ReceiptHead, receipt_name
+from ..storage import Storage
+from .arena import Arena
+
+FILE_SIZE = 1 << 30  # Raw bytes in a data file.
+_BATCH_SIZE = 8 << 20  # Raw bytes in one trip to the pool, and in one write.
+
+
+class Span(Struct, array_like=True, gc=False):
+    """The arena bytes that become one chunk."""
+
+    start: int
+    size: int
+    word_size: int
+
+
+class Mark(Struct, frozen=True, array_like=True, gc=False):
+    """The arena bytes that become one digest."""
+
+    entry: int
+    leader: int
+    start: int
+    size: int
+
+
+S = TypeVar("S", Span, Mark)
+
+
+class Stream(Struct, frozen=True):
+    pieces: list[Piece]
+    spans: list[Span]
+    marks: list[Mark]
+
+
+class WriteTask(Struct, frozen=True):
+    """One rank's part of one save, as plain data."""
+
+    attempt: Attempt
+    token: str
+    rank: int
+    stream: Stream
+    values: dict[int, Raw]
+    metrics: Metrics
+    compress: bool
+    threads: int
+
+
+class Snapshot(Protocol):
+    """Where a stream's bytes come from."""
+
+    async def fetch(self, start: int, size: int) -> Bytes: ...
+
+    def is_current(self) -> bool:
+        """Whether all that was fetched so far belongs to this snapshot."""
+
+
+class Staged(NamedTuple):
+    arena: Arena
+    generation: int
+
+    async def fetch(self, start: int, size: int) -> Bytes:
+        return self.arena.data[start : start + size]
+
+    def is_current(self) -> bool:
+        return self.arena.generation == self.generation
+
+
+def attempt_key(attempt: Attempt, name: str) -> str:
+    return f"{attempt.step_folder}/{attempt.folder}/{name}"
+
+
+async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: WriteTask) -> None:
+    files: list[DataFile] = []
+    chunks: list[Chunk] = []
+    writer = secrets.token_hex(4)
+    for number, spans in enumerate(_groups(task.stream.spans, FILE_SIZE)):
+        key = attempt_key(task.attempt, f"rank-{task.rank:05d}.{writer}-{number}.data")
+        made: list[Chunk] = []
+        await storage.stream(key, functools.partial(_encode_file, pool, snapshot, task, spans, number, made))
+        files.append(DataFile(key, made[-1].offset + made[-1].stored))
+        chunks += made
+    digests: list[Digest] = []
+    for marks in _groups(task.stream.marks, _BATCH_SIZE):
+        raws = [await snapshot.fetch(mark.start, mark.size) for mark in marks]
+        digests += await asyncio.get_running_loop().run_in_executor(pool, _digest, marks, raws)
+    if not snapshot.is_current():
+        raise CheckpointError(f"The snapshot of step {task.attempt.step} was replaced before it was written out.")
+    await put_receipt(storage, task, Receipt(files, chunks, task.stream.pieces, task.values, digests, task.metrics))
+
+
+async def put_receipt(storage: Storage, task: WriteTask, receipt: Receipt, failure: Failure | None = None) -> None:
+    head = ReceiptHead(task.attempt, task.token, task.rank, failure)
+    await storage.put(attempt_key(task.attempt, receipt_name(task.rank)), seal(head, receipt))
+
+
+def _groups(spans: list[S], limit: int) -> Iterator[list[S]]:
+    group: list[S] = []
+    for span in spans:
+        if group and span.start + span.size - group[0].start > limit:
+            yield group
+            group = []
+        group.append(span)
+    if group:
+        yield group
+
+
+async def _encode_file(
+    pool: Executor, snapshot: Snapshot, task: WriteTask, spans: list[Span], file: int, made: list[Chunk]
+) -> AsyncGenerator[memoryview, None]:
+    """Yields the file's bytes and lists its chunks in `made`. The next batches are encoded while one is written."""
+    made.clear()
+    loop, offset = asyncio.get_running_loop(), 0
+    batches = deque(_groups(spans, _BATCH_SIZE))
+    running: deque[asyncio.Future[tuple[memoryview, list[tuple[int, str, int]]]]] = deque()
+
+    async def top_up() -> None:
+        while batches and len(running) < task.threads:
+            batch = batches.popleft()
+            data = await snapshot.fetch(batch[0].start, sum(span.size for span in batch))
+            running.append(loop.run_in_executor(pool, _encode_batch, data, batch, task.compress))
+
+    try:
+        await top_up()
+        while running:
+            block, encoded = await running.popleft()
+            await top_up()
+            for size, checksum, stored in encoded:
+                made.append(Chunk(size, checksum, file, offset, stored))
+                offset += stored
+            yield block
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _encode_batch(data: Bytes, spans: list[Span], compress: bool) -> tuple[memoryview, list[tuple[int, str, int]]]:
+    out = np.empty(sum(span.size + codec.MAX_OVERHEAD for span in spans), np.uint8)
+    encoded, end = [], 0
+    for span in spans:
+        raw = data[span.start - spans[0].start :][: span.size]
+        checksum = codec.checksum(raw)
+        stored = codec.encode(raw, span.word_size, out[end:], compress=compress)
+        encoded.append((span.size, checksum, stored))
+        end += stored
+    return out[:end].data, encoded
+
+
+def _digest(marks: list[Mark], raws: list[Bytes]) -> list[Digest]:
+    return [Digest(mark.entry, mark.leader, codec.checksum(raw)) for mark, raw in zip(marks, raws, strict=True)]

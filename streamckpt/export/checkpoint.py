@@ -1,0 +1,130 @@
+"""A checkpoint of one rank, with no sharding left."""
+
+from __future__ import annotations
+
+import secrets
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from ..engine import run
+from ..engine.coordinator import CommitTask, commit
+from ..engine.flat import Whole
+from ..engine.plan import Boxes, Held, Holdings, make_plan
+from ..engine.runtime import thread_count
+from ..engine.writer import WriteTask
+from ..engine.writer import write as write_rank
+from ..format.boxes import Box
+from ..format.entries import Container, Entry, Link, Module, Optimizer, Tensor, Value
+from ..format.errors import warn
+from ..format.names import DATA, RANDOM, Path, component
+from ..format.records import Attempt
+from ..state.optimizers import GROUPS, STATE
+from ..state.restore import warn_about
+from ..state.saved import Among, Node, Pick
+from ..state.saved_slots import plain_groups
+from ..storage import Storage
+from .source import Source, refuse_existing
+
+
+def write(source: Source, out: Storage, overwrite: bool) -> None:
+    runtime, head = source.runtime, source.reader.head
+    gathered = _Gathered(source)
+    for key, node in source.saved.root.children.items():
+        if key == DATA and head.world_size > 1:
+            warn("The position in the data is left out: each rank had its own.")
+        else:
+            gathered.add((key,), node, None)
+    warn_about(source.binder.findings)
+    listing = runtime.run(run.list_run(out))
+    steps = [each.head.attempt.step for each in listing.commits] + [each.step for each in listing.unreadable]
+    refuse_existing(out, [] if overwrite else [f"step {step}" for step in steps])
+
+    held = [Held(entry, gathered.boxes(entry)) for entry in gathered.entries.values()]
+    plan = make_plan(Holdings([held], [0], [list(gathered.table)]), 0)
+    tensors = [gathered.tensors[held[copy.source].entry.path] for copy in plan.copies]
+    values = {at: gathered.values[item.entry.path] for at, item in enumerate(held) if isinstance(item.entry, Value)}
+    token = secrets.token_hex(8)
+    attempt = Attempt(runtime.run(run.claim(out, listing, token)), 1, head.attempt.step)
+    task = WriteTask(attempt, token, 0, plan.stream, values, head.metrics, True, thread_count(beside_training=False))
+    source.begin(plan.size)
+    runtime.run(write_rank(out, runtime.pool, source.flat(tensors), task))
+    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog)))
+
+
+class _Gathered:
+    """The entries of all ranks, as one rank would have held them."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.saved = source, source.saved
+        self.entries: dict[Path, Entry] = {}
+        self.tensors: dict[Path, Whole] = {}
+        self.values: dict[Path, Raw] = {}
+        self.table: dict[Boxes, int] = {}
+        self._stored: dict[tuple[int, int], Path] = {}
+
+    def boxes(self, entry: Entry) -> int:
+        if not isinstance(entry, Tensor):
+            return -1
+        return self.table.setdefault((Box.whole(entry.shape),) if entry.nbytes else (), len(self.table))
+
+    def add(self, path: Path, node: Node, among: Among) -> bool:
+        """Returns whether anything of `node` was chosen."""
+        pick = self.saved.pick(node, among)
+        if node.entries and pick is None:
+            return False
+        chosen = self.source.choice.selects(path)
+        if pick is None or isinstance(pick.entry, Container | Module | Optimizer):
+            return self._add_branch(path, node, pick, among) or self._drop_unless(chosen, path)
+        if chosen and (path[0] == RANDOM or self.source.binder.admit(path, pick)):
+            self._add_leaf(path, node, pick)
+        return any([chosen, *(self.add((*path, key), child, among) for key, child in node.children.items())])
+
+    def _drop_unless(self, chosen: bool, path: Path) -> bool:
+        if not chosen:
+            self.entries.pop(path, None)
+        return chosen
+
+    def _add_branch(self, path: Path, node: Node, pick: Pick | None, among: Among) -> bool:
+        children, found = node.children, False
+        if pick is not None:
+            self.entries[path] = replace(pick.entry, path=path, ranks=0)
+            if isinstance(pick.entry, Optimizer):
+                found = self._add_parameters(path, node)
+                children = {key: child for key, child in children.items() if key not in (STATE, GROUPS)}
+            elif isinstance(pick.entry, Container) and self.saved.is_per_rank(node, pick):
+                self.source.binder.admit(path, pick)
+                among = frozenset([pick.holder])
+        keys = tuple(key for key, child in children.items() if self.add((*path, key), child, among))
+        if isinstance(entry := self.entries.get(path), Container):
+            self.entries[path] = replace(entry, keys=keys)
+        return found or bool(keys)
+
+    def _add_parameters(self, path: Path, node: Node) -> bool:
+        position, found = 0, False
+        for group, (number, among, members) in enumerate(plain_groups(self.saved, node)):
+            for member in members:
+                name = member.node.path
+                self.entries[name] = slot = replace(member.slot, path=name, ranks=0, position=position)
+                keys = tuple(key for key, child in member.node.children.items() if self.add(child.path, child, None))
+                dtype = self.source.dtype_of(Tensor(path=(), dtype=slot.dtype, shape=slot.shape, scope="replicated"))
+                self.entries[name] = replace(slot, group=group, settings=group, dtype=dtype, keys=keys or slot.keys)
+                found |= bool(keys) or self._drop_unless(self.source.choice.selects(name), name)
+                position += 1
+            if settings := node.find((GROUPS, component(number))):
+                found |= self.add((*path, GROUPS, component(group)), settings, among)
+        return found
+
+    def _add_leaf(self, path: Path, node: Node, pick: Pick) -> None:
+        stateful = any(variant.stateful for variant in self.saved.variants(node))
+        entry: Entry = replace(pick.entry, path=path, ranks=0, stateful=stateful)
+        if isinstance(entry, Value):
+            self.values[path] = self.source.runtime.run(self.source.reader.value(pick.at, pick.holder))
+        elif isinstance(entry, Tensor):
+            if (target := self._stored.setdefault((pick.at, pick.holder), path)) != path:
+                entry = Link(path=path, target=target, stateful=stateful)
+            else:
+                self.tensors[path] = self.source.whole(pick)
+                scope = "replicated" if entry.shared else entry.scope
+                entry = replace(entry, dtype=self.tensors[path].dtype, scope=scope, sharding=None)
+        self.entries[path] = entry

@@ -1,0 +1,199 @@
+"""One module's weights as a Hugging Face folder."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import struct
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from ..engine.flat import Whole
+from ..format.dtypes import ITEM_SIZE
+from ..format.entries import Container, Module, Omitted, Optimizer, Tensor
+from ..format.errors import CorruptCheckpointError, UnsupportedValueError, UsageError, warn
+from ..format.names import INTERNAL, dotted, show
+from ..format.text import printable, some
+from ..state.restore import warn_about
+from ..state.saved import Node
+from ..storage import Storage
+from ..storage.base import Block
+from .source import Source, refuse_existing
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD = re.compile(r"model-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+_EMBEDDING = re.compile(r"embed|wte|shared|lm_head")
+_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+
+Tensors = dict[str, Whole]
+
+
+def write(source: Source, out: Storage, file: str | None, max_shard_size: int, overwrite: bool) -> None:
+    """Into the folder `out`, or into its one `file`."""
+    run, root = source.runtime.run, _choose_module(source)
+    module = source.saved.first(root)
+    config = _parse(module.config) if isinstance(module, Module) and module.config else None
+    tensors, ties = _untie(_tensors(source, root), config)
+    extras = {}
+    if config is not None and isinstance(module, Module) and not file:
+        extras["config.json"] = _json(_with_dtype(config, tensors))
+        if module.generation_config:
+            extras["generation_config.json"] = _json(_parse(module.generation_config))
+    shards = [tensors] if file else _split(tensors, max_shard_size - len(json.dumps(ties)))
+    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    files = dict(zip([file or SINGLE] if len(shards) == 1 else names, shards, strict=True))
+
+    present = run(out.list())
+    # What makes a folder look complete is removed first and written last.
+    old = [name for name in ((file,) if file else (INDEX, SINGLE)) if name in present]
+    old += [] if file else [name for name in present if _SHARD.fullmatch(name) or name in extras]
+    refuse_existing(out, [] if overwrite else old)
+    for name in [] if file else old:
+        run(out.delete(name))
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    source.begin(total)
+    for name, text in extras.items():
+        run(out.put(name, text))
+    for name, shard in files.items():
+        run(out.stream(name, functools.partial(_file, source, shard, ties)))
+    if len(files) > 1:
+        weight_map = {key: name for name, shard in files.items() for key in shard}
+        run(out.put(INDEX, _json({"metadata": {"total_size": total}, "weight_map": weight_map})))
+
+
+def _selected(source: Source, node: Node) -> Iterator[Node]:
+    """The chosen leaves below `node`, but for optimizers."""
+    entry = source.saved.first(node)
+    if isinstance(entry, Optimizer) or node.path[:1] in [(name,) for name in INTERNAL]:
+        return
+    if entry is not None and not isinstance(entry, Module | Container) and source.choice.selects(node.path):
+        yield node
+    for child in node.children.values():
+        yield from _selected(source, child)
+
+
+def _modules(source: Source, node: Node) -> Iterator[Node]:
+    for child in node.children.values():
+        entry = source.saved.first(child)
+        if isinstance(entry, Container):
+            yield from _modules(source, child)
+        elif (entry is None or isinstance(entry, Module)) and next(_selected(source, child), None):
+            yield child
+
+
+def _choose_module(source: Source) -> Node:
+    root, patterns = source.saved.root, source.choice.only.patterns
+    named = [node for node in root.walk() if len(patterns) == 1 and dotted(node.path) == patterns[0] and node.children]
+    if named and isinstance(source.saved.first(named[0]), Module | Container):
+        return named[0]
+    modules = list(_modules(source, root))
+    if len(modules) > 1:
+        raise UsageError(
+            f"The checkpoint has several modules: {some((show(node.path) for node in modules), 32)}.\n"
+            f"Choose one, as with only={dotted(modules[0].path)!r}, or use format='torch'."
+        )
+    return modules[0] if modules else root
+
+
+def _tensors(source: Source, root: Node) -> Tensors:
+    tensors: Tensors = {}
+    omitted: list[str] = []
+    others: list[str] = []
+    for node in _selected(source, root):
+        pick, name = source.saved.pick(node), dotted(node.path[len(root.path) :])
+        if pick is None or not isinstance(pick.entry, Tensor):
+            (omitted if pick and isinstance(pick.entry, Omitted) else others).append(printable(name))
+        elif name in tensors or name == "__metadata__":
+            raise UsageError(f"The key {printable(name)} would appear twice.\nChange one with rename=.")
+        elif source.dtype_of(pick.entry) not in _DTYPES:
+            raise UnsupportedValueError(
+                f"{show(node.path)} is {pick.entry.dtype}, which safetensors cannot hold.\nUse format='torch'."
+            )
+        elif source.binder.admit(node.path, pick):
+            tensors[name] = source.whole(pick)
+    if not tensors:
+        raise UsageError(
+            "There are no weights to write as safetensors.\nChoose a module with only=, or use format='torch'."
+        )
+    warn_about(source.binder.findings)
+    if omitted:
+        warn(f"The checkpoint holds only trainable parameters, so the output lacks: {some(omitted)}.")
+    if others:
+        warn(f"safetensors holds only tensors, so the output lacks: {some(others)}.")
+    return tensors
+
+
+def _untie(tensors: Tensors, config: dict[str, Any] | None) -> tuple[Tensors, dict[str, str]]:
+    """Keeps a tied tensor under its first name, unless from_pretrained would not tie it again."""
+    first: dict[tuple[int, int], str] = {}
+    ties = {}
+    for name, tensor in tensors.items():
+        kept = first.setdefault((tensor.entry, tensor.holder), name)
+        if kept != name and (config is None or (config.get("tie_word_embeddings", True) and _EMBEDDING.search(kept))):
+            ties[name] = kept
+    return {name: tensor for name, tensor in tensors.items() if name not in ties}, ties
+
+
+def _with_dtype(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """from_pretrained builds the model in the dtype that the config names."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype in ("bfloat16", "float16", "float32", "float64"):
+            sizes[tensor.dtype] += tensor.nbytes
+    keys = ["dtype", *({"torch_dtype"} & config.keys())]
+    return config | {key: dtype for dtype, _ in sizes.most_common(1) for key in keys}
+
+
+def _split(tensors: Tensors, limit: int) -> list[Tensors]:
+    shards: list[Tensors] = []
+    room = 0
+    for name, tensor in tensors.items():
+        size = tensor.nbytes + len(json.dumps({name: _describe(tensor, max(limit, 0))}))
+        if not shards or size > room:
+            shards.append({})
+            room = limit - 64  # The length field, the padding, and the rest of the metadata.
+        shards[-1][name] = tensor
+        room -= size
+    return shards
+
+
+def _describe(tensor: Whole, start: int) -> dict[str, Any]:
+    return {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, start + tensor.nbytes]}
+
+
+async def _file(source: Source, tensors: Tensors, ties: dict[str, str]) -> AsyncGenerator[Block, None]:
+    ordered = dict(sorted(tensors.items(), key=lambda item: -ITEM_SIZE[item[1].dtype]))
+    header: dict[str, Any] = {"__metadata__": {**ties, "format": "pt"}}
+    end = 0
+    for name, tensor in ordered.items():
+        header[name] = _describe(tensor, end)
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield struct.pack("<Q", len(text)) + text
+    async for block in source.flat(list(ordered.values())).blocks():
+        yield block
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise CorruptCheckpointError("The stored Hugging Face config is not a JSON object.") from None
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

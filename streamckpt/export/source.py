@@ -1,0 +1,87 @@
+"""What every format starts from: the chosen entries of one checkpoint, whole and cast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..engine.flat import Flat, Whole
+from ..engine.reader import Reader
+from ..engine.runtime import Runtime
+from ..format.entries import Optimizer, Tensor
+from ..format.errors import CheckpointExistsError, UsageError
+from ..format.names import starts_with
+from ..format.text import printable, some
+from ..state.binding import Binder, Choice
+from ..state.restore import check_only
+from ..state.saved import Pick, Saved
+from ..state.shards import DTYPE_NAMES, DTYPES, bits
+from ..storage import Storage
+
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_CASTABLE = [name for name in DTYPES if "float" in name and not name.endswith("_x2")]
+
+
+class Progress(Protocol):
+    def begin(self, total_bytes: int) -> None: ...
+
+    def advance(self, count: int) -> None: ...
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> str | None:
+    if dtype is None:
+        return None
+    name = DTYPE_NAMES.get(dtype) if isinstance(dtype, torch.dtype) else str(dtype).lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name or "", name)
+    if name not in _CASTABLE:
+        raise UsageError(f"dtype is a floating type such as 'bfloat16', 'float16' or 'float32', not {dtype!r:.80}.")
+    return name
+
+
+def refuse_existing(out: Storage, names: list[str]) -> None:
+    if names:
+        raise CheckpointExistsError(
+            f"{out.show()} already has {some(map(printable, names), 3)}.\n"
+            "Choose another output, or pass overwrite=True (--overwrite)."
+        )
+
+
+def _convert(source: torch.dtype, target: torch.dtype, elements: NDArray[Any]) -> NDArray[Any]:
+    return bits(torch.from_numpy(np.array(elements)).view(source).to(target)).numpy()
+
+
+class Source:
+    def __init__(
+        self, runtime: Runtime, reader: Reader, choice: Choice, dtype: str | None, progress: Progress | None
+    ) -> None:
+        self.runtime, self.reader, self.choice, self._dtype = runtime, reader, choice, dtype
+        self.saved = Saved(runtime, reader, None, choice.rename)
+        self.binder = Binder(self.saved, None, choice, self.dtype_of)
+        self._optimizers = [entry.path for entry in reader.catalog.entries if isinstance(entry, Optimizer)]
+        self.begin: Callable[[int], None] = progress.begin if progress else lambda total: None
+        self.advance: Callable[[int], None] = progress.advance if progress else lambda count: None
+        check_only(self.binder)
+
+    def dtype_of(self, entry: Tensor) -> str:
+        # An optimizer's scalars are step counts and rates, which a narrower type would round.
+        scalar = not entry.shape and any(starts_with(entry.path, path) for path in self._optimizers)
+        return (
+            self._dtype
+            if self._dtype and entry.dtype in _CASTABLE and entry.form != "numpy" and not scalar
+            else entry.dtype
+        )
+
+    def whole(self, pick: Pick) -> Whole:
+        entry = pick.entry
+        assert isinstance(entry, Tensor)
+        dtype = self.dtype_of(entry)
+        convert = None if dtype == entry.dtype else functools.partial(_convert, DTYPES[entry.dtype], DTYPES[dtype])
+        return Whole(pick.at, pick.holder, entry.shape, dtype, convert)
+
+    def flat(self, tensors: list[Whole]) -> Flat:
+        return Flat(self.reader, self.runtime.pool, tensors, self.advance)

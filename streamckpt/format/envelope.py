@@ -1,0 +1,78 @@
+"""The frame around meta.json and the receipts: valid JSON, checksummed, with a first line that can be read alone."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from .codec import checksum
+from .errors import CorruptCheckpointError, FormatVersionError
+from .text import name_size, printable
+
+FORMAT = 1
+MAX_HEAD_BYTES = 1 << 20
+
+T = TypeVar("T")
+_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*([0-9]{1,9})\s*,')
+_FIRST_LINE = re.compile(
+    rb'\{"format":1,"checksum":"([0-9a-f]{32})",'
+    rb'("body_size":([0-9]{1,19}),"body_checksum":"([0-9a-f]{32})","head":([^\n]*),\n)'
+)
+
+
+class Opened(NamedTuple, Generic[T]):
+    head: T
+    checksum: str  # Covers the body too, through body_checksum.
+    body_start: int
+    body_size: int
+    body_checksum: str
+
+    @property
+    def size(self) -> int:
+        return self.body_start + self.body_size
+
+
+def seal(head: object, body: object) -> bytes:
+    second = b'"body":%b}\n' % msgspec.json.encode(body)
+    covered = b'"body_size":%d,"body_checksum":"%b","head":%b,\n' % (
+        len(second),
+        checksum(second).encode(),
+        msgspec.json.encode(head),
+    )
+    return b'{"format":%d,"checksum":"%b",%b%b' % (FORMAT, checksum(covered).encode(), covered, second)
+
+
+def open_head(start: bytes, kind: type[T], limit: int) -> Opened[T]:
+    """Reads the first line from the start of a file, which may be `limit` bytes long in all."""
+    version = _VERSION.match(start)
+    if version and int(version[1]) > FORMAT:
+        raise FormatVersionError(f"it has format {int(version[1])}, and this streamckpt reads up to format {FORMAT}")
+    line = _FIRST_LINE.match(start)
+    if line is None:
+        raise CorruptCheckpointError(f"its first line is malformed, or longer than {name_size(MAX_HEAD_BYTES)}")
+    if checksum(line[2]) != line[1].decode():
+        raise CorruptCheckpointError("the checksum of its first line does not match")
+    if line.end() + int(line[3]) > limit:
+        raise CorruptCheckpointError(f"it is larger than the limit of {name_size(limit)}")
+    return Opened(_parse(line[5], kind), line[1].decode(), line.end(), int(line[3]), line[4].decode())
+
+
+def open_body(data: bytes, opened: Opened[Any], kind: type[T]) -> T:
+    if len(data) != opened.size:
+        length = "larger" if len(data) > opened.size else "shorter"
+        raise CorruptCheckpointError(f"it is {length} than the {opened.size} bytes that it declares")
+    second = memoryview(data)[opened.body_start :]
+    if checksum(second) != opened.body_checksum:
+        raise CorruptCheckpointError("its checksum does not match")
+    if not data.startswith(b'"body":', opened.body_start) or not data.endswith(b"}\n"):
+        raise CorruptCheckpointError("its second line is malformed")
+    return _parse(second[7:-2], kind)
+
+
+def _parse(text: bytes | memoryview, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise CorruptCheckpointError(f"it is malformed ({printable(str(error)[:200])})") from None

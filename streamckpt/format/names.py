@@ -1,0 +1,67 @@
+"""Entry names: paths of components, how they are shown, and the patterns that select them."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+from typing import Any
+
+from .errors import UsageError
+from .text import printable
+from .values import PLAIN, Values, is_utf8
+
+Path = tuple[str, ...]
+
+# No key gives these components, because what follows the mark is not JSON.
+RANDOM, DATA = "#random", "#data"
+INTERNAL = (RANDOM, DATA)
+
+
+def component(key: object, values: Values = PLAIN) -> str:
+    """A string key stands for itself. Any other key is `#` and its typed JSON."""
+    if type(key) is str and not key.startswith("#") and is_utf8(key):
+        return key
+    return "#" + values.dumps(key).decode()
+
+
+def key_of(part: str, values: Values = PLAIN) -> Any:
+    return values.loads(part[1:]) if part.startswith("#") else part
+
+
+def dotted(path: Path) -> str:
+    return ".".join(part if part in INTERNAL else part.removeprefix("#") for part in path)
+
+
+def show(path: Path) -> str:
+    return printable(dotted(path)) or "the state"
+
+
+def starts_with(path: Path, prefix: Path) -> bool:
+    return path[: len(prefix)] == prefix
+
+
+class Patterns:
+    """Entry names, prefixes of whole components, or globs. What matches an entry matches all that is inside it."""
+
+    def __init__(self, patterns: str | Iterable[str] | None, option: str) -> None:
+        if patterns is None or isinstance(patterns, str):
+            patterns = [] if patterns is None else [patterns]
+        self.patterns = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
+        if not all(isinstance(pattern, str) and pattern for pattern in self.patterns):
+            raise UsageError(f"{option} takes entry names or globs, such as ['model.fc', '*.bias'], not {patterns!r}.")
+        self._used: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def match(self, path: Path) -> bool:
+        if not self.patterns or not path or path[0] in INTERNAL:
+            return False
+        name = dotted(path) + "."
+        found = [p for p in self.patterns if name.startswith(p + ".") or fnmatch.fnmatchcase(name, p + ".*")]
+        self._used.update(found)
+        return bool(found)
+
+    def unused(self) -> list[str]:
+        """The patterns that have matched nothing so far."""
+        return [printable(pattern) for pattern in self.patterns if pattern not in self._used]

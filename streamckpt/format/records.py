@@ -1,0 +1,136 @@
+"""The records in meta.json and in the receipts."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Raw, Struct
+
+from .boxes import Box
+from .codec import MAX_CHUNK_SIZE, MAX_OVERHEAD
+from .dtypes import ITEM_SIZE
+from .entries import MAX_RANKS, Catalog, Count, Tensor, Value
+from .errors import CorruptCheckpointError, Failure
+
+MAX_META_BYTES = 128 << 20
+MAX_RECEIPT_BYTES = 256 << 20
+MAX_INLINE_BYTES = 1024  # Larger values stay in the receipts, even when they are equal on all ranks.
+
+Metrics = dict[str, Raw]
+_DATA_FILE = re.compile(r"step-[0-9]{8,19}/[0-9]{1,19}-[0-9]{1,19}/rank-[0-9]{5,7}\.[0-9a-z-]{1,64}\.data")
+
+
+class Attempt(Struct, frozen=True, order=True):
+    """One save. The order of attempts is the order of checkpoints."""
+
+    job: Count
+    save: Count
+    step: Count
+
+    @property
+    def folder(self) -> str:
+        return f"{self.job:06d}-{self.save:06d}"
+
+    @property
+    def step_folder(self) -> str:
+        return step_folder(self.step)
+
+
+def step_folder(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def receipt_name(rank: int) -> str:
+    return f"rank-{rank:05d}.json"
+
+
+class MetaHead(Struct, frozen=True):
+    """All that listing a run needs."""
+
+    attempt: Attempt
+    parent: Attempt | None
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+    raw_bytes: Count
+    stored_bytes: Count
+    metrics: Metrics
+
+
+class Meta(Struct, frozen=True):
+    catalog: Catalog
+    values: dict[int, Raw]  # By entry: the tiny values that are equal on all their holders.
+    differing: list[int]  # The per-rank entries that are not equal on all their holders.
+    receipts: list[str]  # Each rank's checksum.
+
+    def check(self, head: MetaHead) -> None:
+        if len(self.receipts) != head.world_size:
+            raise CorruptCheckpointError("it does not name one receipt for each rank")
+        self.catalog.check(head.world_size)
+
+
+class ReceiptHead(Struct, frozen=True):
+    attempt: Attempt
+    token: str  # Of the job's claim, in case a backend without exclusive create gave two jobs one number.
+    rank: Count
+    failure: Failure | None = None
+
+
+class Piece(Struct, frozen=True, array_like=True, gc=False):
+    """A box of one tensor, row-major, from byte `start` of its rank's stream."""
+
+    entry: Count
+    box: Box
+    start: Count
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """The next `size` bytes of its rank's stream."""
+
+    size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)]
+    checksum: str
+    file: Count
+    offset: Count
+    stored: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE + MAX_OVERHEAD)]
+
+
+class DataFile(Struct, frozen=True, array_like=True):
+    name: str  # From the run's root.
+    size: Count
+
+
+class Digest(Struct, frozen=True, array_like=True, gc=False):
+    """What the coordinator compares between the holders of an entry that name the same `leader`."""
+
+    entry: Count
+    leader: Count
+    checksum: str
+
+
+class Receipt(Struct, frozen=True):
+    files: list[DataFile] = []
+    chunks: list[Chunk] = []
+    pieces: list[Piece] = []
+    values: dict[int, Raw] = {}
+    digests: list[Digest] = []
+    metrics: Metrics = {}
+
+    def check(self, catalog: Catalog) -> None:
+        """Raises unless every name, index and range stays in bounds."""
+        if not all(_DATA_FILE.fullmatch(file.name) for file in self.files):
+            raise CorruptCheckpointError("it names a file that is not a data file of its run")
+        for chunk in self.chunks:
+            if chunk.file >= len(self.files) or chunk.offset + chunk.stored > self.files[chunk.file].size:
+                raise CorruptCheckpointError("a chunk lies outside its file")
+        entries, end = catalog.entries, 0
+        for piece in self.pieces:
+            entry = entries[piece.entry] if piece.entry < len(entries) else None
+            if not isinstance(entry, Tensor) or not piece.box.lies_in(entry.shape) or piece.start != end:
+                raise CorruptCheckpointError("a piece lies outside its tensor or its stream")
+            end += math.prod(piece.box.size) * ITEM_SIZE[entry.dtype]
+        if end != sum(chunk.size for chunk in self.chunks):
+            raise CorruptCheckpointError("its chunks do not add up to its pieces")
+        if not all(0 <= index < len(entries) and isinstance(entries[index], Value) for index in self.values):
+            raise CorruptCheckpointError("it holds a value that belongs to no entry")

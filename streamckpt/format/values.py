@@ -1,0 +1,211 @@
+"""The typed value tree: plain Python and NumPy values as JSON, without pickle and without losing their types."""
+
+from __future__ import annotations
+
+import argparse
+import array
+import base64
+import datetime as dt
+import math
+import pathlib
+import struct
+import types
+import uuid
+import zoneinfo
+from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
+
+from .errors import CheckpointError, CorruptCheckpointError, UnsupportedValueError
+from .text import printable
+
+MAX_DEPTH = 64
+FACTORIES = {kind.__name__: kind for kind in (bool, bytes, dict, float, int, list, set, str, tuple, OrderedDict)}
+
+
+class Kind(NamedTuple):
+    """How one type is stored: as {tag: split(value)}, where what `split` returns is itself a value."""
+
+    tag: str
+    type: type
+    split: Callable[[Any], Any]
+    join: Callable[[Any], Any]
+
+
+def unsupported(value: object) -> UnsupportedValueError:
+    kind = type(value)
+    return UnsupportedValueError(f"a {printable(kind.__module__)}.{printable(kind.__qualname__)} cannot be stored")
+
+
+def factory_name(value: defaultdict[Any, Any]) -> str | None:
+    factory = value.default_factory
+    if factory is not None and factory not in FACTORIES.values():
+        raise UnsupportedValueError(f"a defaultdict can only be stored with a factory among {', '.join(FACTORIES)}")
+    return factory and factory.__name__
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> list[Any]:
+    return [item for pair in mapping.items() for item in pair]
+
+
+def _unpair(items: list[Any]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _sorted(items: Iterable[Any]) -> list[Any]:
+    # Equal sets must give equal text on all ranks, whatever their hash seeds.
+    return sorted(items, key=lambda item: repr(_sorted(item) if isinstance(item, frozenset) else item))
+
+
+def _base64(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _split_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.hasobject or dtype.metadata or npy.descr_to_dtype(npy.dtype_to_descr(dtype)) != dtype:
+        raise UnsupportedValueError(f"NumPy values of dtype {dtype} cannot be stored")
+    return npy.dtype_to_descr(dtype)
+
+
+def _join_dtype(description: Any) -> np.dtype[Any]:
+    dtype = npy.descr_to_dtype(description)
+    if dtype.hasobject:
+        raise ValueError("a NumPy dtype holds objects")
+    return dtype
+
+
+def _split_array(value: Any) -> list[Any]:
+    value = np.asarray(value)
+    return [value.dtype, list(value.shape), value.tobytes()]
+
+
+def _join_array(parts: list[Any]) -> Any:
+    dtype, shape, data = parts
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _split_clock(value: dt.datetime | dt.time) -> list[Any]:
+    return [value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold]
+
+
+def _split_zone(zone: zoneinfo.ZoneInfo) -> str:
+    if zone.key is None:
+        raise UnsupportedValueError("a time zone without a key cannot be stored")
+    return zone.key
+
+
+_NUMPY_SCALAR = Kind("numpy.scalar", np.generic, _split_array, lambda parts: _join_array(parts)[()])
+_NUMPY_DTYPE = Kind("numpy.dtype", np.dtype, _split_dtype, _join_dtype)
+
+# The first three are used only for the values of their types that JSON cannot hold.
+_KINDS = [
+    Kind("int", int, hex, lambda text: int(text, 16)),
+    Kind("float", float, lambda v: struct.pack(">d", v).hex(), lambda t: struct.unpack(">d", bytes.fromhex(t))[0]),
+    Kind("str", str, lambda v: v.encode(errors="surrogatepass"), lambda data: data.decode(errors="surrogatepass")),
+    Kind("complex", complex, lambda v: [v.real, v.imag], lambda parts: complex(*parts)),
+    Kind("bytes", bytes, _base64, lambda text: base64.b64decode(text, validate=True)),
+    Kind("bytearray", bytearray, _base64, lambda text: bytearray(base64.b64decode(text, validate=True))),
+    Kind("tuple", tuple, list, lambda items: (*items,)),
+    Kind("set", set, _sorted, set),
+    Kind("frozenset", frozenset, _sorted, frozenset),
+    Kind("dict", dict, _pairs, _unpair),
+    Kind("OrderedDict", OrderedDict, _pairs, lambda items: OrderedDict(_unpair(items))),
+    Kind("Counter", Counter, _pairs, lambda items: Counter(_unpair(items))),
+    Kind(
+        "defaultdict",
+        defaultdict,
+        lambda v: [factory_name(v), *_pairs(v)],
+        lambda items: defaultdict(items[0] and FACTORIES[items[0]], _unpair(items[1:])),
+    ),
+    Kind("ChainMap", ChainMap, lambda v: v.maps, lambda maps: ChainMap(*maps)),
+    Kind("deque", deque, lambda v: [v.maxlen, *v], lambda items: deque(items[1:], items[0])),
+    Kind("range", range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
+    Kind("slice", slice, lambda v: [v.start, v.stop, v.step], lambda parts: slice(*parts)),
+    Kind("array", array.array, lambda v: [v.typecode, v.tobytes()], lambda parts: array.array(*parts)),
+    Kind("SimpleNamespace", types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields)),
+    Kind("Namespace", argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
+    Kind("Decimal", Decimal, str, Decimal),
+    Kind("Fraction", Fraction, lambda v: [v.numerator, v.denominator], lambda parts: Fraction(parts[0], parts[1])),
+    Kind("UUID", uuid.UUID, str, uuid.UUID),
+    Kind("date", dt.date, dt.date.isoformat, dt.date.fromisoformat),
+    Kind("time", dt.time, _split_clock, lambda p: dt.time.fromisoformat(p[0]).replace(tzinfo=p[1], fold=p[2])),
+    Kind(
+        "datetime", dt.datetime, _split_clock, lambda p: dt.datetime.fromisoformat(p[0]).replace(tzinfo=p[1], fold=p[2])
+    ),
+    Kind("timedelta", dt.timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda p: dt.timedelta(*p)),
+    Kind("timezone", dt.timezone, lambda v: list(v.__getinitargs__()), lambda parts: dt.timezone(*parts)),
+    Kind("ZoneInfo", zoneinfo.ZoneInfo, _split_zone, zoneinfo.ZoneInfo),
+    Kind("Path", type(pathlib.Path()), str, pathlib.Path),
+    Kind("PurePosixPath", pathlib.PurePosixPath, str, pathlib.PurePosixPath),
+    Kind("PureWindowsPath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
+    Kind("numpy.array", np.ndarray, _split_array, _join_array),
+    _NUMPY_SCALAR,
+    _NUMPY_DTYPE,
+]
+
+
+def is_utf8(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+class Values:
+    """Converts values to JSON and back. Types match exactly: a subclass could not be rebuilt without an import."""
+
+    def __init__(self, extra: Iterable[Kind] = ()) -> None:
+        kinds = [*_KINDS, *extra]
+        self._by_type = {kind.type: kind for kind in kinds}
+        self._by_tag = {kind.tag: kind for kind in kinds}
+
+    def dumps(self, value: object) -> bytes:
+        return msgspec.json.encode(self._encode(value, 0))
+
+    def loads(self, text: bytes | str | msgspec.Raw) -> Any:
+        try:
+            return self._decode(msgspec.json.decode(text), 0)
+        except CheckpointError:
+            raise
+        except Exception as error:  # Each constructor above rejects bad parts in its own way.
+            raise CorruptCheckpointError(f"a stored value is malformed ({printable(repr(error)[:200])})") from None
+
+    def _encode(self, value: Any, depth: int) -> Any:
+        cls = type(value)
+        if (
+            value is None
+            or cls is bool
+            or (cls is int and abs(value) <= 1 << 53)
+            or (cls is float and math.isfinite(value))
+            or (cls is str and is_utf8(value))
+        ):
+            return value
+        if depth > MAX_DEPTH:
+            raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if cls is list:
+            return [self._encode(item, depth + 1) for item in value]
+        kind = self._by_type.get(cls)
+        if kind is None:
+            kind = next((kind for kind in (_NUMPY_SCALAR, _NUMPY_DTYPE) if isinstance(value, kind.type)), None)
+        if kind is None:
+            raise unsupported(value)
+        return {kind.tag: self._encode(kind.split(value), depth)}
+
+    def _decode(self, data: Any, depth: int) -> Any:
+        if not isinstance(data, list | dict):
+            return data
+        if depth > MAX_DEPTH:
+            raise ValueError("nested too deep")
+        if isinstance(data, list):
+            return [self._decode(item, depth + 1) for item in data]
+        ((tag, parts),) = data.items()
+        return self._by_tag[tag].join(self._decode(parts, depth))
+
+
+PLAIN = Values()

@@ -1,0 +1,134 @@
+"""What `save` returns."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from concurrent.futures import Future
+
+import msgspec
+
+from .format.errors import CheckpointError, Failure
+from .format.records import Attempt, MetaHead
+from .format.text import name_size, printable
+from .state.ranks import Ranks
+
+log = logging.getLogger("streamckpt")
+_LOOK_EVERY = 0.05
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SaveStats:
+    """The sizes are those of the whole checkpoint, and the times are this rank's. None means not yet committed."""
+
+    stall_seconds: float  # In the call to save.
+    fence_seconds: float = 0.0  # In a later optimizer step or fence(), waiting for copies on the host.
+    duration_seconds: float | None = None  # From the call to the commit.
+    raw_bytes: int | None = None
+    stored_bytes: int | None = None
+
+
+class _Verdict(msgspec.Struct):
+    attempt: Attempt
+    head: MetaHead | None
+    failure: Failure | None
+
+
+class SaveHandle:
+    """One save. Its methods involve no other rank."""
+
+    def __init__(self, attempt: Attempt, work: Future[MetaHead], ranks: Ranks, board: str, began: float) -> None:
+        self._attempt, self._work, self._ranks, self._board, self._began = attempt, work, ranks, board, began
+        self._stats = SaveStats(stall_seconds=time.perf_counter() - began)
+        self._lock = threading.Lock()
+        self._verdict: Future[MetaHead] = Future()
+        self._reported = False
+        work.add_done_callback(self._finish)
+
+    @property
+    def step(self) -> int:
+        return self._attempt.step
+
+    @property
+    def stats(self) -> SaveStats:
+        return self._stats
+
+    def done(self) -> bool:
+        """Whether the save has committed or failed. `wait` tells which."""
+        self._look()
+        return self._verdict.done()
+
+    def wait(self) -> None:
+        """Returns when the checkpoint is committed, and raises if it was not."""
+        self._settle()
+        self._reported = True
+        self._verdict.result()
+
+    def _settle(self) -> None:
+        # All that the work waits for has a deadline, so this needs none.
+        while not concurrent.futures.wait([self._verdict], _LOOK_EVERY).done:
+            self._look()
+
+    def _committed(self) -> bool:
+        return self._verdict.done() and self._verdict.exception() is None
+
+    def _has_unreported_failure(self) -> bool:
+        return self._verdict.done() and not self._reported and not self._committed()
+
+    def _note_fence(self, seconds: float) -> None:
+        with self._lock:
+            self._stats = dataclasses.replace(self._stats, fence_seconds=self._stats.fence_seconds + seconds)
+
+    def _abandon(self) -> None:
+        self._resolve(None, CheckpointError(f"The save of step {self.step} was interrupted."))
+
+    def _finish(self, work: Future[MetaHead]) -> None:
+        if work.cancelled():
+            return
+        error = work.exception()
+        head = None if error else work.result()
+        # Storage carries the verdict too. The store is quicker, and still works for a rank whose storage has failed.
+        if error or self._ranks.rank == 0:
+            verdict = _Verdict(self._attempt, head, Failure.of(error, self._ranks.rank) if error else None)
+            self._ranks.post(self._board, msgspec.json.encode(verdict))
+        self._resolve(head, error)
+
+    def _look(self) -> None:
+        if self._verdict.done() or not (note := self._ranks.peek(self._board)):
+            return
+        verdict = msgspec.json.decode(note, type=_Verdict)
+        own = verdict.failure.rank == self._ranks.rank if verdict.failure else self._ranks.rank == 0
+        if verdict.attempt == self._attempt and not own:
+            self._work.cancel()
+            self._resolve(verdict.head, verdict.failure.error() if verdict.failure else None)
+
+    def _resolve(self, head: MetaHead | None, error: BaseException | None) -> None:
+        with self._lock, contextlib.suppress(concurrent.futures.InvalidStateError):
+            if head is None:
+                self._verdict.set_exception(error)
+            elif not self._verdict.done():
+                duration = time.perf_counter() - self._began
+                self._stats = dataclasses.replace(
+                    self._stats, duration_seconds=duration, raw_bytes=head.raw_bytes, stored_bytes=head.stored_bytes
+                )
+                if self._ranks.rank == 0:
+                    stall = self._stats.stall_seconds + self._stats.fence_seconds
+                    log_line("committed", head, stall, duration)
+                self._verdict.set_result(head)
+
+
+def log_line(verb: str, head: MetaHead, stall: float, duration: float, more: str = "") -> None:
+    sizes = name_size(head.raw_bytes), name_size(head.stored_bytes)
+    log.info(
+        "%s step %d: %s raw, %s stored, stall %.0f ms, took %.2f s%s",
+        verb,
+        head.attempt.step,
+        *sizes,
+        stall * 1e3,
+        duration,
+        printable(more),
+    )

@@ -1,0 +1,67 @@
+"""`load`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from .engine.run import check_step
+from .engine.runtime import DEFAULT_TIMEOUT, Runtime
+from .format.errors import UsageError
+from .format.names import Patterns
+from .listing import open_checkpoint
+from .state import restore
+from .state.binding import Binder, Choice, OnResize
+from .state.live import Layouts, check_state
+from .state.ranks import Group, Ranks
+from .state.saved import Rename, Saved
+from .storage import StorageOptions, Url
+
+Names = str | Iterable[str] | None
+
+
+class Restored(NamedTuple):
+    step: int
+    state: Any
+    missing: list[str]  # Live entries that kept their values.
+    unexpected: list[str]  # Saved entries that had nowhere to go.
+
+    def __repr__(self) -> str:
+        return f"Restored(step={self.step}, state=..., missing={self.missing}, unexpected={self.unexpected})"
+
+
+def load(
+    url: Url,
+    state: Mapping[Any, Any] | None = None,
+    step: int | None = None,
+    *,
+    strict: bool = True,
+    only: Names = None,
+    exclude: Names = None,
+    rename: Rename = None,
+    cast: bool = False,
+    layouts: Layouts = None,
+    on_resize: OnResize = "raise",
+    timeout: float = DEFAULT_TIMEOUT,
+    group: Group = None,
+    storage_options: StorageOptions = None,
+) -> Restored:
+    """Reads the latest checkpoint of a run, or `step`, or the step whose folder `url` is.
+
+    With `state`, restores in place the entries that it names, on any world size and sharding; all ranks must call it.
+    Without, returns the whole state as full CPU tensors. Random state is left alone either way.
+    """
+    choice = Choice(Patterns(only, "only"), Patterns(exclude, "exclude"), rename, layouts, strict, cast, on_resize)
+    step = None if step is None else check_step(step)
+    if state is not None:
+        check_state(state)
+    elif layouts or cast:
+        raise UsageError("layouts and cast describe live tensors.\nPass the state that they belong to.")
+    with Runtime(url, storage_options, timeout) as runtime:
+        if state is None:
+            saved = Saved(runtime, open_checkpoint(runtime, step), None, rename)
+            outcome: restore.Outcome | None = restore.detached(Binder(saved, None, choice))
+        else:
+            outcome = restore.in_place(runtime, Ranks(group, timeout), state, step, choice, resuming=False)
+    assert outcome is not None
+    return Restored(outcome.head.attempt.step, outcome.state, outcome.missing, outcome.unexpected)

@@ -1,0 +1,1 @@
+"""All that knows torch: capture, kinds of sharding, staging and restore."""

@@ -1,0 +1,369 @@
+"""Pairing saved entries with live objects. It changes nothing: it returns what will, once all ranks have agreed."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ..format.entries import Container, Module, Omitted, Optimizer, Tensor, Value
+from ..format.errors import CorruptCheckpointError, UnsupportedValueError, UsageError, one_of
+from ..format.names import INTERNAL, Path, Patterns, component, dotted, key_of, show
+from . import loaders, optimizer_binding
+from .live import Layouts, Live, check_layouts, modules_in, naming
+from .modules import ModuleView
+from .optimizers import WRAPPED, load_exactly, wrapped_by
+from .saved import Among, Node, Pick, Rename, Saved, check_rename
+from .shards import is_dense
+from .targets import NewDtype, Targets, device_like
+from .tree import ABSENT, BUILDERS, VALUES, holds_live, is_stateful, items_of, refill
+
+# Called after the tensors have been read. It returns the restored value. None stands for "leave it as it is".
+Bound = Callable[[], Any] | None
+OnResize = Literal["raise", "skip"]
+
+
+@dataclass
+class Choice:
+    """What is restored, and how."""
+
+    only: Patterns
+    exclude: Patterns
+    rename: Rename = None
+    layouts: Layouts = None
+    strict: bool = True
+    cast: bool = False
+    on_resize: OnResize = "raise"
+
+    def __post_init__(self) -> None:
+        one_of("on_resize", self.on_resize, OnResize)
+        check_layouts(self.layouts)
+        check_rename(self.rename)
+
+    def selects(self, path: Path) -> bool:
+        return not self.exclude.match(path) and (not self.only or self.only.match(path))
+
+
+@dataclass
+class Findings:
+    missing: list[Path] = field(default_factory=list)  # Live, and not in the checkpoint.
+    left: list[Path] = field(default_factory=list)  # Live, and not restored for a known reason.
+    unresizable: list[Path] = field(default_factory=list)
+    from_first: list[Path] = field(default_factory=list)
+    random_left: list[Path] = field(default_factory=list)
+    not_finite: list[Path] = field(default_factory=list)
+
+
+class Context(NamedTuple):
+    inside: bool = False  # Whether this is part of a state dict, rather than of the user's own containers.
+    among: Among = None
+    device: Callable[[Tensor], torch.device] = lambda entry: device_like(entry.device)
+
+
+DETACHED = Context(device=lambda entry: torch.device("cpu"))
+
+
+class Binder:
+    inside = Context(inside=True)
+
+    def __init__(
+        self, saved: Saved, live: Live | None, choice: Choice, new_dtype: NewDtype = lambda entry: entry.dtype
+    ) -> None:
+        """Without `live`, everything becomes full CPU tensors."""
+        self.saved, self.choice, self.whole = saved, choice, live is None
+        self.live = live or Live({}, None)
+        self.targets = Targets(choice.cast, new_dtype)
+        self.findings = Findings()
+        self.touched: list[object] = []
+        # By entry: whether the state asks for it, and whether something takes it.
+        self.wanted = bytearray([1]) * len(saved.catalog.entries)
+        self.claimed = bytearray(len(saved.catalog.entries))
+
+    def mark(self, flags: bytearray, node: Node, value: int = 1) -> None:
+        for below in node.walk():
+            for index in below.entries:
+                flags[index] = value
+
+    def claim(self, node: Node) -> None:
+        for index in node.entries:
+            self.claimed[index] = 1
+
+    def mismatch(self, path: Path, text: str) -> None:
+        self.targets.problems.append(f"{show(path)} {text}")
+
+    def admit(self, path: Path, pick: Pick) -> bool:
+        """Whether a copy that another rank saved may stand in for this rank's own."""
+        scope, role = getattr(pick.entry, "scope", ""), getattr(pick.entry, "role", "")
+        if pick.own or not (pick.differs or (scope == "pinned" and not self.whole)):
+            return True
+        if self.whole or (role == "buffer" and scope != "pinned"):
+            self.findings.from_first.append(path)
+            return True
+        if role == "random" and scope != "pinned":
+            self.findings.random_left.append(path)
+        else:
+            (self.findings.left if self.choice.on_resize == "skip" else self.findings.unresizable).append(path)
+        return False
+
+    def absent(self, path: Path, live: Any) -> None:
+        """Notes that the checkpoint has nothing for `live`."""
+        if live is ABSENT or self.choice.exclude.match(path):
+            return
+        if modules := modules_in(live):
+            names = [(*path, *name) for module in modules for name in self.live.view(module).items]
+            self.findings.missing += filter(self.choice.selects, names)
+        elif self.choice.selects(path):
+            self.findings.missing.append(path)
+
+    def bind(self, path: Path, node: Node | None, live: Any, context: Context) -> Bound:
+        if self.choice.exclude.match(path):
+            return None
+        pick = self.saved.pick(node, context.among) if node else None
+        if node is None or (node.entries and pick is None):
+            self.absent(path, live)
+            return None
+        entry = pick.entry if pick else None
+        with naming(path):
+            if live is not ABSENT and is_stateful(live):
+                self.claim(node)
+                return self._stateful(path, node, pick, live)
+            stateful = any(variant.stateful for variant in self.saved.variants(node)) and not context.inside
+            if stateful and not self.whole and not isinstance(live, Mapping):
+                if live is not ABSENT and self.choice.selects(path):
+                    self.mismatch(path, f"is a {type(live).__name__}, but an object with a state_dict was saved.")
+                return None
+            self.claim(node)
+            if pick is None or isinstance(entry, Module):
+                return self._flat(path, node, live, context)
+            if isinstance(entry, Optimizer):
+                return optimizer_binding.detached(self, path, node, context)
+            if isinstance(entry, Container):
+                return self._container(path, node, pick, live, context)
+            return self._leaf(path, pick, live, context)
+
+    def _leaf(self, path: Path, pick: Pick, live: Any, context: Context) -> Bound:
+        entry = pick.entry
+        if not self.choice.selects(path) or not self.admit(path, pick):
+            return None
+        if isinstance(entry, Omitted):
+            self.findings.left += [] if live is ABSENT else [path]
+            return None
+        if isinstance(entry, Tensor):
+            layout = self.live.layout(path, live)
+            if is_dense(live) and not context.inside:
+                self.touched.append(live)
+                return self.targets.into(path, pick, live, layout)
+            if is_dense(live) or context.inside or not holds_live(live):
+                return self.targets.like(path, pick, live if is_dense(live) else None, layout, context.device(entry))
+        elif isinstance(entry, Value):
+            value = self.saved.value(pick)
+            if context.inside:
+                return lambda: value
+            if type(live) is type(value) and entry.role == "random":
+                return lambda: refill(live, value)
+            if not holds_live(live) or (value is None and not _holds_objects(live)):
+                return lambda: refill(live, value)
+        self.mismatch(path, f"is a {type(live).__name__} with live state in it, but a {_kind(entry)} was saved.")
+        return None
+
+    def _container(self, path: Path, node: Node, pick: Pick, live: Any, context: Context) -> Bound:
+        entry = pick.entry
+        assert isinstance(entry, Container)
+        if entry.type not in BUILDERS:
+            raise CorruptCheckpointError(f"{show(path)} is a container of an unknown type.")
+        if is_dense(live) and not context.inside:
+            self.mismatch(path, f"is a tensor, but a {entry.type} was saved.")
+            return None
+        present = {component(key, VALUES): item for key, item in (items_of(live) or {}).items()}
+        keys = self._keys(path, node, pick, present)
+        if keys is None:
+            return None
+        if self.whole and self.saved.is_per_rank(node, pick):
+            context = context._replace(among=frozenset([pick.holder]))
+        if entry.stateful and present.keys() - keys and keys - present.keys():  # It is some other kind of object.
+            self.findings.missing += filter(self.choice.selects, [(*path, key) for key in present if key not in keys])
+        children = {key: self.bind((*path, key), node.children[key], present.get(key, ABSENT), context) for key in keys}
+        for key, item in present.items():
+            # A plain value that came after the save goes again. One that was not asked for stays.
+            if key not in children and (holds_live(item) or not self.choice.selects((*path, key))):
+                self.absent((*path, key), item)
+                children[key] = None
+        if not any(children.values()) and not self.choice.selects(path):
+            return None
+
+        def build() -> Any:
+            items = {
+                key_of(key, VALUES): child() if child else present[key]
+                for key, child in children.items()
+                if child or key in present
+            }
+            if entry.type in ("list", "tuple", "deque"):
+                items = dict(sorted(items.items()))
+            value = BUILDERS[entry.type](items, entry.detail)
+            return value if context.inside else refill(live, value)
+
+        return build
+
+    def _keys(self, path: Path, node: Node, pick: Pick, present: dict[str, Any]) -> dict[str, None] | None:
+        """Which of a container's items this rank takes, in order."""
+        assert isinstance(pick.entry, Container)
+        listed = [set(each.keys) if isinstance(each, Container) else set() for each in self.saved.variants(node)]
+        keys = list(pick.entry.keys)
+        if self.saved.is_per_rank(node, pick):
+            self.mark(self.claimed, node)
+            if self.choice.selects(path) and not self.admit(path, pick):
+                return None
+        elif not pick.own and not self.whole:
+            keys = [key for key in node.children if key in present or all(key in each for each in listed)]
+        else:
+            keys += [key for key in node.children if self.whole or holds_live(present.get(key))]
+        renamed_in = [key for key in node.children if not any(key in each for each in listed)]
+        return dict.fromkeys(key for key in keys + renamed_in if key in node.children)
+
+    def named(self, path: Path, node: Node, live: Mapping[Any, Any], everything: bool) -> Callable[[], Any]:
+        """Restores the items that `live` names. A key with dots may lead into a saved module."""
+        self.mark(self.wanted, node, everything)
+        children = {}
+        for key, item in live.items():
+            part = component(key, VALUES)
+            parts = (part,) if part in node.children or not isinstance(key, str) else tuple(part.split("."))
+            if child := node.find(parts):
+                self.mark(self.wanted, child)
+            children[key] = self.bind((*path, *parts), child, item, Context())
+            if children[key] and not isinstance(live, MutableMapping) and not holds_live(item):
+                raise UsageError(f"{show((*path, part))} cannot be restored into a read-only mapping.\nPass a dict.")
+
+        def restore() -> Any:
+            for key, child in children.items():
+                if child and (value := child()) is not live[key]:
+                    live[key] = value  # type: ignore[index]
+            return live
+
+        return restore
+
+    def _flat(self, path: Path, node: Node, live: Any, context: Context) -> Bound:
+        """A saved module, or a part of one, with no live module to go into."""
+        if isinstance(live, Mapping) and live:
+            return self.named(path, node, live, all(map(is_dense, live.values())))
+        plain = context._replace(inside=True)
+        children = {
+            name: child
+            for name, below in self.leaves(node, set())
+            if (child := self.bind((*path, *below.path[len(node.path) :]), below, ABSENT, plain))
+        }
+        if not children and not self.choice.selects(path):
+            return None
+        return lambda: OrderedDict((name, child()) for name, child in children.items())
+
+    def leaves(self, node: Node, names: set[str], prefix: str = "") -> Iterator[tuple[str, Node]]:
+        """What a state dict would hold of all that is below `node`. A container is opened if `names` lead into it."""
+        for key, child in node.children.items():
+            name = prefix + (dotted((key,)) if not key.startswith('#"') else key_of(key))
+            entry = self.saved.first(child)
+            if isinstance(entry, Container) and not any(other.startswith(name + ".") for other in names):
+                yield name, child
+                continue
+            if entry is None or isinstance(entry, Module | Container):
+                self.claim(child)
+            else:
+                yield name, child
+            yield from self.leaves(child, names, name + ".")
+
+    def _stateful(self, path: Path, node: Node, pick: Pick | None, live: Any) -> Bound:
+        self.touched.append(live)
+        if (modules := modules_in(live)) is not None:
+            if pick and not isinstance(pick.entry, Module | Container):
+                return self._wrong_object(path, node, pick, live)
+            parts = [self._module(path, node, self.live.view(module)) for module in modules]
+        elif loaders.is_stateful_loader(live):
+            if not pick or not isinstance(pick.entry, Value):
+                return self._wrong_object(path, node, pick, live)
+            parts = [self._loader(path, pick, live)]
+        else:
+            raw, views = self.live.read(live)
+            wrapped = wrapped_by(live, views[0] if views else None)
+            # The inner optimizers come first, so that a wrapper's own load_state_dict has the last word.
+            parts = [
+                self.bind((*path, WRAPPED, component(name)), node.find((WRAPPED, component(name))), inner, Context())
+                for name, inner in wrapped.items()
+            ]
+            if pick and isinstance(pick.entry, Optimizer) and views:
+                parts.append(optimizer_binding.in_place(self, path, node, views))
+            elif pick is None or isinstance(pick.entry, Optimizer) or raw is None:
+                return self._wrong_object(path, node, pick, live)
+            elif state := self.bind(path, _without_wrapped(node, wrapped), raw, self.inside):
+                parts.append(lambda: load_exactly(live, state()))
+
+        def restore() -> Any:
+            for part in filter(None, parts):
+                part()
+            return live
+
+        return restore if any(parts) else None
+
+    def _wrong_object(self, path: Path, node: Node, pick: Pick | None, live: Any) -> Bound:
+        self.mark(self.claimed, node)
+        self.mismatch(path, f"is a {type(live).__name__}, but a {_kind(pick.entry) if pick else 'module'} was saved.")
+        return None
+
+    def _loader(self, path: Path, pick: Pick, loader: Any) -> Bound:
+        position = self._leaf(path, pick, ABSENT, self.inside)
+        if position and loaders.is_running(loader):
+            raise UsageError(
+                f"{show(path)} is a loader whose iterator is already running, and that would not see the restored "
+                "position.\nRestore before iterating, or make a new loader."
+            )
+        return position and (lambda: loaders.restore_loader(loader, position()))
+
+    def _module(self, path: Path, node: Node, view: ModuleView) -> Bound:
+        self.touched += view.submodules
+        names = {name: ".".join(map(key_of, name)) for name in view.items}
+        leaves = dict(self.leaves(node, set(names.values())))
+        children = {}
+        for name, item in view.items.items():
+            leaf, full = leaves.get(names[name]), (*path, *name)
+            if leaf is None:
+                self.absent(full, item)
+            elif is_dense(item) and isinstance(self.saved.first(leaf), Value) and self.choice.selects(full):
+                self.claim(leaf)
+                self.mismatch(full, "is a tensor, but a plain value was saved.")
+            # Extra state goes to the module's own code, whatever it is.
+            elif child := self.bind(full, leaf, item, Context(inside=name[-1] == "_extra_state" or not is_dense(item))):
+                children[name] = child
+        for name, buffer in view.unsaved.items():
+            self._unsaved((*path, *name), buffer)
+        return (lambda: view.load({name: child() for name, child in children.items()})) if children else None
+
+    def _unsaved(self, path: Path, buffer: torch.Tensor) -> None:
+        if not self.choice.selects(path):
+            return
+        with naming(path):
+            if buffer.is_meta:
+                raise UnsupportedValueError("it is a non-persistent buffer that is still on the meta device")
+        self.findings.left.append(path)
+        if is_dense(buffer) and buffer.is_floating_point() and bool((buffer != buffer).any()):
+            self.findings.not_finite.append(path)
+
+    def detached(self) -> dict[Any, Bound]:
+        children = self.saved.root.children.items()
+        return {key_of(k, VALUES): self.bind((k,), node, ABSENT, DETACHED) for k, node in children if k not in INTERNAL}
+
+
+def _without_wrapped(node: Node, wrapped: dict[str, Any]) -> Node:
+    if not wrapped:
+        return node
+    rest = Node(node.path)
+    rest.entries, rest.children = node.entries, {key: child for key, child in node.children.items() if key != WRAPPED}
+    return rest
+
+
+def _kind(entry: object) -> str:
+    return entry.type if isinstance(entry, Container) else type(entry).__name__.lower().replace("value", "plain value")
+
+
+def _holds_objects(value: Any) -> bool:
+    items = (items_of(value) or {}).values()
+    return is_stateful(value) or isinstance(value, torch.nn.Parameter) or any(map(_holds_objects, items))

@@ -1,0 +1,290 @@
+"""From live objects to entries. Nothing here changes them, steps them or copies a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from msgspec import Raw
+from msgspec.structs import replace
+
+from ..engine.plan import Boxes, Held
+from ..format.dtypes import ITEM_SIZE
+from ..format.entries import Container, Entry, Link, Module, Omitted, Optimizer, Role, Scope, Slot, Tensor, Value
+from ..format.errors import UnsupportedValueError, one_of
+from ..format.names import DATA, RANDOM, Path, Patterns, component, show
+from ..format.text import name_size
+from ..format.values import MAX_DEPTH
+from . import loaders, randomness
+from .live import Layouts, Live, check_layouts, modules_in, naming, refuse_half_restored
+from .modules import Member, ModuleView
+from .optimizers import GROUPS, PARAMS, STATE, WRAPPED, OptimizerView, wrapped_by
+from .shards import Placed, Spread, is_dense, spread
+from .tree import VALUES, is_stateful, open_up
+
+REPLICATED_FROM = 1 << 20
+DEFERRED_FROM = 64 << 10  # Copying less costs no more than handing it over.
+MAX_VALUE_BYTES = 64 << 20
+
+Overlap = Literal["none", "optimizer", "all"]
+
+
+@dataclass
+class Selection:
+    """What is saved, and how."""
+
+    overlap: Overlap
+    layouts: Layouts
+    per_rank: Patterns
+    exclude: Patterns
+    trainable_only: bool
+    # Parameters that an earlier checkpoint held. Freezing one later does not make it equal the base model again.
+    trained: set[Path] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        one_of("overlap", self.overlap, Overlap)
+        check_layouts(self.layouts)
+
+
+class Source(NamedTuple):
+    views: list[torch.Tensor]
+    deferred: bool
+
+
+class Captured(NamedTuple):
+    held: list[Held]
+    table: list[Boxes]
+    sources: dict[int, Source]  # These two are by index in `held`.
+    values: dict[int, Raw]
+
+
+class _Context(NamedTuple):
+    role: Role = ""
+    replicated: bool = False
+    pinned: bool = False
+    deferred: bool = False
+    stateful: bool = False
+
+
+def capture(state: Mapping[Any, Any], selection: Selection, position: loaders.Position | None) -> Captured:
+    walker = _Walker(Live(state, selection.layouts), selection)
+    walker.children((), state, _Context())
+    walker.live.check_layouts_used()
+    for name, value in randomness.get_global().items():
+        walker.value((RANDOM, name), value, _Context(role="random"))
+    if position is not None:
+        with naming((DATA,)):
+            walker.value((DATA,), position, _Context(pinned=True))
+    return walker.finish()
+
+
+def like_parameter(key: object, value: object, parameter: torch.Tensor) -> bool:
+    return key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape
+
+
+def member_part(member: Member, tensor: torch.Tensor) -> torch.Tensor | Placed:
+    """What belongs to one member, of a parameter or of state that is shaped like it."""
+    if member.layout is None:
+        return tensor
+    return Placed(tensor if member.span is None else tensor.detach()[member.span], member.layout)
+
+
+class _Walker:
+    def __init__(self, live: Live, selection: Selection) -> None:
+        self.live, self.selection = live, selection
+        self.entries: list[Entry] = []
+        self.values: dict[int, Raw] = {}
+        self.ties: dict[Hashable, list[tuple[int, Spread, bool]]] = {}
+        self.fenced: set[Hashable] = set()  # The parameters that change only in an optimizer's step.
+        self.value_bytes = 0
+
+    def children(self, path: Path, items: Mapping[Any, Any], context: _Context) -> None:
+        for key, item in items.items():
+            self.visit((*path, component(key, VALUES)), item, context)
+
+    def keys(self, path: Path, items: Mapping[Any, Any]) -> tuple[str, ...]:
+        keys = (component(key, VALUES) for key in items)
+        return tuple(key for key in keys if not self.selection.exclude.match((*path, key)))
+
+    def visit(self, path: Path, value: Any, context: _Context) -> None:
+        if self.selection.exclude.match(path):
+            return
+        with naming(path):
+            if len(path) > MAX_DEPTH:
+                raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+            refuse_half_restored(path, (value,))
+            if self.selection.per_rank.match(path):
+                context = context._replace(pinned=True)
+            if is_dense(value):
+                self.tensor(path, value, context)
+            elif is_stateful(value):
+                self.stateful(path, value, _Context(pinned=context.pinned, stateful=True))
+            elif opened := open_up(value):
+                keys, stateful = self.keys(path, opened.items), context.stateful
+                self.entries.append(
+                    Container(path=path, type=opened.type, keys=keys, detail=opened.detail, stateful=stateful)
+                )
+                self.children(path, opened.items, context._replace(stateful=False))
+            else:
+                generator = type(value) in randomness.GENERATORS
+                self.value(path, value, context._replace(role="random") if generator else context)
+
+    def value(self, path: Path, value: Any, context: _Context) -> None:
+        text = VALUES.dumps(value)
+        self.value_bytes += len(text)
+        if self.value_bytes > MAX_VALUE_BYTES:
+            raise UnsupportedValueError(
+                f"with it, a rank's plain values exceed {name_size(MAX_VALUE_BYTES)}. Keep bulk data in tensors"
+            )
+        self.values[len(self.entries)] = Raw(text)
+        scope: Literal["pinned", "per_rank"] = "pinned" if context.pinned else "per_rank"
+        self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
+
+    def tensor(self, path: Path, value: Any, context: _Context) -> None:
+        found = spread(value, self.live.layout(path, value))
+        role, scope, form = context.role, _scope(value, found, context), _form(value, context)
+        if isinstance(value, torch.nn.Parameter) and role in ("", "buffer"):
+            role = "trainable" if value.requires_grad else "frozen"
+        self.ties.setdefault(found.identity(), []).append((len(self.entries), found, context.deferred))
+        self.entries.append(
+            Tensor(
+                path=path,
+                dtype=found.dtype,
+                shape=found.shape,
+                scope=scope,
+                role=role,
+                form=form,
+                device=found.local.device.type,
+                stateful=context.stateful,
+            )
+        )
+
+    def stateful(self, path: Path, value: Any, context: _Context) -> None:
+        if (modules := modules_in(value)) is not None:
+            self.module(path, [self.live.view(module) for module in modules], context._replace(stateful=False))
+        elif loaders.is_stateful_loader(value):
+            self.value(path, loaders.read_loader(value), context._replace(pinned=True))
+        else:
+            raw, views = self.live.read(value)
+            if views:
+                self.optimizer(path, views, context._replace(stateful=False))
+            else:
+                self.visit(path, raw, context)
+            self.children((*path, WRAPPED), wrapped_by(value, views[0] if views else None), context)
+
+    def module(self, path: Path, views: list[ModuleView], context: _Context) -> None:
+        configs = {name: config for view in views for name, config in view.configs().items()}
+        for name, config in ({(): (None, None)} | configs).items():
+            if not self.selection.exclude.match((*path, *name)):
+                self.entries.append(
+                    Module(path=(*path, *name), stateful=not name, config=config[0], generation_config=config[1])
+                )
+        seen: dict[Path, Any] = {}
+        for view in views:
+            refuse_half_restored(path, view.submodules)
+            changed = {member.path for tensor, member in view.parameters if id(tensor) in self.live.stepped}
+            for name, value in view.items.items():
+                if name in seen:
+                    if seen[name] is value:
+                        continue
+                    raise UnsupportedValueError(f"two of its parts both have {show(name)}. Give each its own name")
+                seen[name] = value
+                full, role = (*path, *name), view.roles.get(name, "buffer")
+                if self.selection.trainable_only and role != "buffer":
+                    if role == "frozen" and name not in changed and full not in self.selection.trained:
+                        self.entries.append(Omitted(path=full))
+                        continue
+                    self.selection.trained.add(full)
+                self.visit(full, value, context._replace(role=role, replicated=role != "buffer"))
+
+    def optimizer(self, path: Path, views: list[OptimizerView], context: _Context) -> None:
+        extras = views[0].extras
+        self.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=self.keys(path, extras)))
+        position = groups = 0
+        for view in views:
+            refuse_half_restored(path, (view.optimizer,))
+            safe = view.changes_only_in_step()
+            own = context._replace(replicated=True, deferred=safe and self.selection.overlap != "none")
+            for param in view.params:
+                members = self.live.members.get(id(param.tensor))
+                if members is None:
+                    members = [Member((component(position),), param.tensor.requires_grad)]
+                    if self.live.has_modules:  # Nothing else would store it: an fp32 copy, or a parameter of the loss.
+                        self.visit((*path, PARAMS, *members[0].path), param.tensor, own._replace(deferred=False))
+                for member in members:
+                    part = spread(member_part(member, param.tensor))
+                    if safe and self.selection.overlap == "all":
+                        self.fenced.add(part.identity())
+                    slot = Slot(
+                        path=(*path, STATE, *member.path),
+                        position=position,
+                        group=param.group,
+                        settings=groups + param.group,
+                        dtype=part.dtype,
+                        shape=part.shape,
+                        device=part.local.device.type,
+                    )
+                    # A rank that holds none of a parameter may or may not be counting its steps.
+                    idle = member.layout and not part.boxes and math.prod(part.shape)
+                    self.slot(slot, member, param.tensor, None if idle else view.state.get(param.key), own)
+                    position += 1
+            self.children((*path, GROUPS), dict(enumerate(view.settings, groups)), context)
+            groups += len(view.settings)
+        self.children(path, extras, context)
+
+    def slot(
+        self, slot: Slot, member: Member, parameter: torch.Tensor, state: dict[Any, Any] | None, context: _Context
+    ) -> None:
+        if self.selection.exclude.match(slot.path):
+            return
+        self.entries.append(slot if state is None else replace(slot, keys=self.keys(slot.path, state)))
+        if self.selection.per_rank.match(member.path):
+            context = context._replace(pinned=True)
+        for key, value in (state or {}).items():
+            part = member_part(member, value) if like_parameter(key, value, parameter) else value
+            self.visit((*slot.path, component(key, VALUES)), part, context)
+
+    def finish(self) -> Captured:
+        held = [Held(entry) for entry in self.entries]
+        table: dict[tuple[Any, Boxes], int] = {}
+        sources = {}
+        for identity, tied in self.ties.items():
+            at, found, _ = min(tied, key=lambda use: _precedence(self.entries[use[0]])) if len(tied) > 1 else tied[0]
+            for other, _, _ in tied:
+                if other != at:
+                    entry = self.entries[other]
+                    held[other] = Held(Link(path=entry.path, target=self.entries[at].path, stateful=entry.stateful))
+            held[at] = Held(self.entries[at], table.setdefault((found.shape, found.boxes), len(table)), found.known)
+            # State that is also reachable some other way may be changed that way.
+            deferred = all(use[2] for use in tied) or identity in self.fenced
+            sources[at] = Source(found.views, deferred and found.local.nbytes >= DEFERRED_FROM)
+        return Captured(held, [boxes for _, boxes in table], sources, self.values)
+
+
+def _scope(value: Any, found: Spread, context: _Context) -> Scope:
+    if found.layout is not None:
+        return "sharded"
+    if context.pinned:
+        return "pinned"
+    large = math.prod(found.shape) * ITEM_SIZE[found.dtype] >= REPLICATED_FROM
+    return "replicated" if large or context.replicated or isinstance(value, torch.nn.Parameter) else "per_rank"
+
+
+def _form(value: Any, context: _Context) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    if context.role or not isinstance(value, torch.Tensor):  # A module's state dict holds plain tensors.
+        return "tensor"
+    return (
+        "parameter" if isinstance(value, torch.nn.Parameter) else "requires_grad" if value.requires_grad else "tensor"
+    )
+
+
+def _precedence(entry: Entry) -> tuple[bool, bool]:
+    """Which of the names of a tied tensor it is stored under."""
+    assert isinstance(entry, Tensor)
+    return entry.scope != "pinned", not entry.role

@@ -1,0 +1,147 @@
+"""Which elements of a full tensor one rank holds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..format.boxes import MAX_DIMS, Box, Shape
+from ..format.errors import LayoutError
+
+Runs = tuple[tuple[int, int], ...]  # (start, length) pairs, in the order in which the local tensor holds them.
+
+
+class Cut(NamedTuple):
+    """Where one box lies in the local tensor: at `local` in a block of `shape` that begins at element `start`."""
+
+    box: Box
+    start: int
+    shape: Shape
+    local: Any
+
+
+def length_of(runs: Runs) -> int:
+    return sum(length for _, length in runs)
+
+
+def take(runs: Runs, ranges: Iterable[tuple[int, int]]) -> Runs:
+    """The given [start, stop) ranges of what `runs` selects."""
+    taken: list[tuple[int, int]] = []
+    for start, stop in ranges:
+        seen = 0
+        for first, length in runs:
+            low, high = max(start - seen, 0), min(stop - seen, length)
+            if low < high and taken and sum(taken[-1]) == first + low:
+                taken[-1] = (taken[-1][0], taken[-1][1] + high - low)
+            elif low < high:
+                taken.append((first + low, high - low))
+            seen += length
+    return tuple(taken)
+
+
+def chunk(length: int, index: int, parts: int) -> tuple[int, int]:
+    """The range of one part, with the sizes of torch.chunk."""
+    size = -(-length // parts)
+    return min(index * size, length), min((index + 1) * size, length)
+
+
+def _integers(call: str, *values: int) -> Shape:
+    try:
+        return tuple(operator.index(value) for value in values)
+    except TypeError:
+        raise LayoutError(f"{call} takes integers, not {values}.") from None
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """The part of a hand-sharded tensor that this rank holds. Each call narrows the selection and returns a new one."""
+
+    full_shape: Shape
+    _runs: tuple[Runs, ...]
+    _flat: Runs | None
+
+    def __init__(self, full_shape: Iterable[int]) -> None:
+        shape = _integers("Layout", *(full_shape if isinstance(full_shape, Iterable) else [full_shape]))
+        if len(shape) > MAX_DIMS or any(extent < 0 for extent in shape):
+            raise LayoutError(f"Layout takes the shape of the full tensor, not {shape}.")
+        self.__dict__.update(full_shape=shape, _runs=tuple(((0, n),) if n else () for n in shape), _flat=None)
+
+    def split(self, dim: int, index: int, parts: int, stride: int = 1) -> Layout:
+        """Cuts `dim` into `parts * stride` blocks, sized as by torch.chunk, and keeps index, index + parts, ..."""
+        index, parts, stride = _integers("split", index, parts, stride)
+        if not 0 <= index < parts or stride < 1:
+            raise LayoutError(f"split needs 0 <= index < parts and stride >= 1, not {index=}, {parts=}, {stride=}.")
+        length, blocks = extent_of(self, dim), parts * stride
+        return select(self, dim, [chunk(length, block, blocks) for block in range(index, blocks, parts)])
+
+    def narrow(self, dim: int, start: int, length: int) -> Layout:
+        """Keeps `length` elements of `dim`, from `start`."""
+        start, length = _integers("narrow", start, length)
+        if not 0 <= start <= start + length <= extent_of(self, dim):
+            raise LayoutError(f"narrow({dim}, {start}, {length}) lies outside the shape {local_shape(self)}.")
+        return select(self, dim, [(start, start + length)])
+
+    def flat(self, start: int, stop: int) -> Layout:
+        """Keeps the row-major elements [start, stop). What lies past their end, here or in the tensor, is padding."""
+        start, stop = _integers("flat", start, stop)
+        if not 0 <= start <= stop:
+            raise LayoutError(f"flat needs 0 <= start <= stop, not ({start}, {stop}).")
+        everything = ((0, math.prod(local_shape(self))),) if self._flat is None else self._flat
+        return _changed(self, _flat=take(everything, [(start, stop)]))
+
+    def __repr__(self) -> str:
+        flat = "" if self._flat is None else f", flat (start, length) {list(self._flat)}"
+        return f"<Layout of {self.full_shape}: (start, length) by dimension {[list(r) for r in self._runs]}{flat}>"
+
+
+def _changed(layout: Layout, **fields: object) -> Layout:
+    new = object.__new__(Layout)
+    new.__dict__.update(vars(layout), **fields)
+    return new
+
+
+def is_flat(layout: Layout) -> bool:
+    return layout._flat is not None
+
+
+def local_shape(layout: Layout) -> Shape:
+    return tuple(map(length_of, layout._runs if layout._flat is None else (layout._flat,)))
+
+
+def extent_of(layout: Layout, dim: int) -> int:
+    shape = local_shape(layout)
+    if not -len(shape) <= _integers("dim", dim)[0] < len(shape):
+        raise LayoutError(f"A selection of shape {shape} has no dimension {dim}.")
+    return shape[dim]
+
+
+def select(layout: Layout, dim: int, ranges: Iterable[tuple[int, int]]) -> Layout:
+    if layout._flat is not None:
+        return _changed(layout, _flat=take(layout._flat, ranges))
+    runs = list(layout._runs)
+    runs[dim] = take(runs[dim], ranges)
+    return _changed(layout, _runs=tuple(runs))
+
+
+@functools.lru_cache(maxsize=8192)
+def cuts(layout: Layout) -> tuple[Cut, ...]:
+    selection = Box.whole(tuple(map(length_of, layout._runs)))
+    placed = [zip(runs, itertools.accumulate((n for _, n in runs), initial=0), strict=False) for runs in layout._runs]
+    blocks = [  # Each is solid in the full tensor: where it begins there, and where it lies in the selection.
+        (tuple(start for (start, _), _ in block), Box(tuple(at for _, at in block), tuple(n for (_, n), _ in block)))
+        for block in itertools.product(*placed)
+    ]
+    windows = [selection] if layout._flat is None else [w for s, n in layout._flat for w in selection.flat(s, s + n)]
+    found, start = [], 0
+    for window in windows:
+        for origin, block in blocks:
+            if (part := block.intersect(window)) is not None:
+                offset = tuple(o + p - b for o, p, b in zip(origin, part.offset, block.offset, strict=True))
+                found.append(Cut(Box(offset, part.size), start, window.size, part.slices_in(window)))
+        start += window.volume
+    return tuple(found)

@@ -1,0 +1,154 @@
+"""One reading of the user's state: its modules, and the names and layouts that they give to parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..format.errors import LayoutError, UnsupportedValueError, UsageError
+from ..format.names import Path, component, dotted, show
+from ..format.text import printable, some
+from . import optimizers
+from .layout import Layout
+from .modules import Member, ModuleView
+from .optimizers import OptimizerView
+from .tree import VALUES, Parts, holds_live, is_stateful, items_of
+
+Layouts = Mapping[str, Layout] | None
+
+# The objects that a failed restore left half changed. Saving one would pass the mixture off as a checkpoint.
+_half_restored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def set_half_restored(objects: Iterable[object], half: bool) -> None:
+    for each in objects:
+        if half:
+            with contextlib.suppress(TypeError):  # It takes no weak reference.
+                _half_restored[id(each)] = each
+        else:
+            _half_restored.pop(id(each), None)
+
+
+def refuse_half_restored(path: Path, objects: Iterable[object]) -> None:
+    if _half_restored and any(id(each) in _half_restored for each in objects):
+        raise UsageError(
+            f"{show(path)} was left partly restored by a load that failed, so it cannot be saved.\n"
+            "Restore it from a good checkpoint first."
+        )
+
+
+class naming:
+    """Puts the entry's name in front of an error that gives only its reason."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, UnsupportedValueError | LayoutError) and "\n" not in str(error):
+            advice = "Correct it, or leave it out with exclude=[...]."
+            if str(error).endswith("cannot be stored"):
+                advice = "Use plain values, give it state_dict and load_state_dict, or leave it out with exclude=[...]."
+            if "DataLoader" in str(error):
+                advice = "Pass it to batches(), which saves its position, or use torchdata's StatefulDataLoader."
+            raise type(error)(f"{show(self._path[:16])}: {error}.\n{advice}") from None
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError(f"state is a dict, such as {{'model': model}}, not a {type(state).__name__}.")
+
+
+def check_layouts(layouts: Layouts) -> None:
+    if layouts is not None and not (
+        isinstance(layouts, Mapping) and all(isinstance(k, str) and isinstance(v, Layout) for k, v in layouts.items())
+    ):
+        raise UsageError("layouts maps entry names to Layouts, as in {'model.fc.weight': Layout(shape).split(...)}.")
+
+
+def modules_in(value: object) -> list[nn.Module] | None:
+    parts = value.parts if isinstance(value, Parts) else (value,)
+    return list(parts) if all(isinstance(part, nn.Module) for part in parts) else None
+
+
+class Live:
+    def __init__(self, state: Mapping[Any, Any], layouts: Layouts) -> None:
+        self._layouts = layouts or {}
+        self._unused_layouts = set(self._layouts)
+        self._views: dict[int, ModuleView] = {}
+        self.members: dict[int, list[Member]] = {}  # By the id of a parameter, with full paths.
+        self.stepped: set[int] = set()  # The ids of the parameters that an optimizer has state for.
+        found = list(self._find((), dict(state)))
+        self.has_modules = any(modules_in(value) for _, value in found)
+        for path, value in found:
+            with naming(path):
+                for module in modules_in(value) or ():
+                    self._name_parameters(path, self.view(module))
+            for part in value.parts if isinstance(value, Parts) else (value,):
+                if isinstance(part, torch.optim.Optimizer):
+                    self.stepped.update(id(param) for param, own in getattr(part, "state", {}).items() if own)
+
+    def _find(self, path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+        for key, item in (items_of(value) or {}).items():
+            with naming(path):
+                inner = (*path, component(key, VALUES))
+            with naming(inner):
+                if is_stateful(item):
+                    yield inner, item
+                elif holds_live(item):
+                    yield from self._find(inner, item)
+
+    def _name_parameters(self, path: Path, view: ModuleView) -> None:
+        named: dict[int, list[Member]] = {}
+        for tensor, member in view.parameters:
+            full = (*path, *member.path)
+            member = member._replace(path=full, layout=member.layout or self.layout(full))
+            others = named.setdefault(id(tensor), [])
+            if not others or member.span:
+                others.append(member)
+            elif member.layout and not others[0].layout:  # Declared under the second name of a tied parameter.
+                others[0] = others[0]._replace(layout=member.layout)
+        self.members = named | self.members
+
+    def view(self, module: nn.Module) -> ModuleView:
+        if id(module) not in self._views:
+            self._views[id(module)] = ModuleView(module)
+        return self._views[id(module)]
+
+    def views(self) -> Iterable[ModuleView]:
+        return self._views.values()
+
+    def layout(self, path: Path, value: object = None) -> Layout | None:
+        if not self._layouts:
+            return None
+        name = dotted(path)
+        self._unused_layouts.discard(name)
+        members = self.members.get(id(value))
+        return self._layouts.get(name) or (members[0].layout if members else None)
+
+    def check_layouts_used(self) -> None:
+        if self._unused_layouts:
+            raise UsageError(
+                f"layouts names {some(sorted(map(printable, self._unused_layouts)))}, but this rank has no such "
+                "tensor.\nUse full entry names without wrapper names, such as 'model.fc.weight'."
+            )
+
+    def read(self, value: Any) -> tuple[Any, list[OptimizerView]]:
+        """The state dict of an object that is no module, and its views if it is made of optimizers."""
+        if not isinstance(value, Parts):
+            raw = optimizers.read(value)
+            view = optimizers.view_of(value, raw)
+            return raw, [view] if view else []
+        views = [view for part in value.parts if is_stateful(part) for view in self.read(part)[1]]
+        if len(views) != len(value.parts):
+            raise UnsupportedValueError("Parts takes only modules, or only optimizers")
+        if any(view.extras or optimizers.wrapped_by(view.optimizer, view) for view in views):
+            raise UnsupportedValueError("an optimizer in Parts may have no state beyond that of its parameters")
+        return None, views

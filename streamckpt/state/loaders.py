@@ -1,0 +1,164 @@
+"""The position in the data: kept for the loader that `batches` drives, or read from a loader in the state."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..format.errors import StateMismatchError, UsageError, warn
+from . import private, randomness
+from .tree import is_stateful
+
+log = logging.getLogger("streamckpt")
+Position = dict[str, Any]
+_END = object()
+
+
+def _family(loader: object) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
+    family = [loader, getattr(loader, "dataset", None), batch_sampler, *samplers]
+    return list({id(member): member for member in family if member is not None}.values())
+
+
+def _generators(loader: object) -> list[torch.Generator]:
+    found = (getattr(member, "generator", None) for member in _family(loader))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _get_generators(loader: object) -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _generators(loader)]
+
+
+def _set_generators(loader: object, states: list[torch.Tensor]) -> None:
+    generators = _generators(loader)
+    if len(generators) != len(states):
+        warn("The loader has other random generators than the one that was saved, so the order of the data changes.")
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
+
+
+def _set_epoch(loader: object, epoch: int) -> None:
+    for member in _family(loader):
+        if callable(getattr(member, "set_epoch", None)):
+            member.set_epoch(epoch)
+
+
+def _length(loader: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader)
+    return None
+
+
+class Feed:
+    """An endless run of batches, epoch after epoch. It draws the same random numbers as two plain for loops would."""
+
+    def __init__(self, loader: Iterable[Any], resumed: Position | None) -> None:
+        self.loader: Any = loader
+        self._resumed = resumed
+        self._iterator: Iterator[Any] | None = None
+        self._epoch = self._taken = 0
+        self._epoch_start: Any = None  # The random states from which this epoch's order and worker seeds were drawn.
+        self._first_start: Any = None  # The same for the first epoch, if the workers live on from it.
+
+    def take(self) -> Any:
+        if self._resumed is not None:
+            with randomness.preserved():
+                self._replay(self._resumed)
+            self._resumed = None
+        batch = _END if self._iterator is None else next(self._iterator, _END)
+        if batch is _END:
+            self._epoch += self._iterator is not None
+            batch = next(self._open(), _END)
+            if batch is _END:
+                raise UsageError(
+                    f"The loader gave no batch in epoch {self._epoch}.\n"
+                    "Pass one that is not empty and can be iterated again, such as a DataLoader."
+                )
+        self._taken += 1
+        return batch
+
+    def _open(self) -> Iterator[Any]:
+        self._epoch_start = [randomness.get_global(device=False), _get_generators(self.loader)]
+        if self._first_start is None and getattr(self.loader, "persistent_workers", False):
+            self._first_start = self._epoch_start
+        _set_epoch(self.loader, self._epoch)
+        iterator: Iterator[Any] = iter(self.loader)
+        self._iterator, self._taken = iterator, 0
+        return iterator
+
+    def position(self) -> Position | None:
+        if self._resumed is not None or self._iterator is None:
+            return self._resumed
+        return {
+            "epoch": self._epoch,
+            "taken": self._taken,
+            "length": _length(self.loader),
+            "epoch_start": self._epoch_start,
+            "first_start": self._first_start,
+            "generators": _get_generators(self.loader),
+            "state": self.loader.state_dict() if is_stateful(self.loader) else None,
+        }
+
+    def _rewind(self, start: Any) -> None:
+        randomness.set_global(start[0])
+        _set_generators(self.loader, start[1])
+
+    def _replay(self, position: Position) -> None:
+        loader, taken = self.loader, position["taken"]
+        if position["length"] != _length(loader):
+            warn(f"The loader has {_length(loader)} batches, not the {position['length']} that the saved one had.")
+        self._epoch, self._first_start = position["epoch"], position["first_start"]
+        own_state = position["state"] is not None and is_stateful(loader)
+        if own_state:
+            loader.load_state_dict(position["state"])
+        elif self._epoch and self._first_start is not None and getattr(loader, "persistent_workers", False):
+            # Only the iter() that starts the workers draws their seed, so it must not be the one for this epoch.
+            self._rewind(self._first_start)
+            iter(loader)
+        self._rewind(position["epoch_start"])
+        iterator = self._open()
+        if not own_state:
+            log.info("skipping %d batches of epoch %d", taken, self._epoch)
+            if (found := sum(1 for _ in itertools.islice(iterator, taken))) < taken:
+                raise StateMismatchError(
+                    f"The checkpoint had taken {taken} batches of epoch {self._epoch}, but the loader has {found}.\n"
+                    "Use the same data and batch size, or drive the loader yourself inside steps()."
+                )
+        self._taken = taken
+        _set_generators(loader, position["generators"])
+
+
+def is_stateful_loader(value: object) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and is_stateful(value)
+
+
+def is_running(loader: object) -> bool:
+    return private.is_torchdata_loader(loader) and private.loader_is_running(loader)
+
+
+def read_loader(loader: Any) -> Position:
+    # Asking an unstarted loader would start it, and so draw a random number.
+    unstarted = private.is_torchdata_loader(loader) and not private.loader_has_iterator(loader)
+    epochs = [member.epoch for member in _family(loader) if type(getattr(member, "epoch", None)) is int]
+    return {
+        "state": (loader.next_iter_state or {}) if unstarted else loader.state_dict(),
+        "epoch": epochs[0] if epochs else None,
+        "generators": _get_generators(loader),
+    }
+
+
+def restore_loader(loader: Any, position: Position) -> None:
+    if position["epoch"] is not None:
+        _set_epoch(loader, position["epoch"])
+    loader.load_state_dict(position["state"])
+    if position["state"] and private.is_torchdata_loader(loader):
+        # This makes the iterator that the next iter() returns, which then draws no number that the saved run did not.
+        with randomness.preserved():
+            loader.state_dict()
+    _set_generators(loader, position["generators"])

@@ -1,0 +1,125 @@
+"""A module's state under names that are free of its wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..format.entries import Role
+from ..format.errors import UnsupportedValueError
+from ..format.names import Path, component, starts_with
+from . import private
+from .layout import Layout
+
+# Their parameters look like ordinary ones, but each rank holds only a part.
+_NOT_UNDERSTOOD = {
+    "FullyShardedDataParallel",
+    "DeepSpeedEngine",
+    "GeminiDDP",
+    "ZeroRedundancyOptimizer",
+    "DeepSpeedZeroOptimizer",
+    "DeepSpeedZeroOptimizer_Stage3",
+    "LowLevelZeroOptimizer",
+}
+
+
+def refuse_unknown_wrapper(value: object) -> None:
+    if unknown := _NOT_UNDERSTOOD.intersection(kind.__name__ for kind in type(value).__mro__):
+        raise UnsupportedValueError(f"it is sharded by {min(unknown)}, which streamckpt does not understand")
+
+
+class Member(NamedTuple):
+    """A named parameter, as all or part of a tensor that an optimizer may hold."""
+
+    path: Path
+    trainable: bool
+    layout: Layout | None = None
+    span: slice | None = None  # Its elements in a flat parameter that holds several.
+
+
+def _is_wrapper_link(parent: nn.Module, name: str) -> bool:
+    parallel = isinstance(parent, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return name in private.WRAPPED or (parallel and name == "module")
+
+
+def walk(module: nn.Module, key: str = "", path: Path = ()) -> Iterator[tuple[nn.Module, str, Path]]:
+    """Each submodule, with its prefix in state_dict() and its path without wrappers."""
+    yield module, key, path
+    for name, child in private.children(module).items():
+        if child is not None:
+            inner = path if _is_wrapper_link(module, name) else (*path, component(name))
+            yield from walk(child, key if name in private.HIDDEN else f"{key}{name}.", inner)
+
+
+class ModuleView:
+    """Paths here are relative to the module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._found = found = list(walk(module))
+        self.submodules = [sub for sub, _, _ in found]
+        for sub in {type(sub): sub for sub in self.submodules}.values():
+            refuse_unknown_wrapper(sub)
+        # Parameters are read after this call, in which FSDP2 puts its sharded ones back.
+        plain = type(module).state_dict is nn.Module.state_dict
+        self._raw = module.state_dict(keep_vars=True) if plain else module.state_dict()
+        prefixes = {key: path for _, key, path in found}
+        self._keys = {_clean(key, prefixes): key for key in self._raw}
+        if len(self._keys) != len(self._raw):
+            raise UnsupportedValueError("two keys of its state_dict() are the same once wrapper names are removed")
+        self.items: dict[Path, Any] = {path: self._raw[key] for path, key in self._keys.items()}
+        self.parameters: list[tuple[torch.Tensor, Member]] = []
+        self.unsaved: dict[Path, torch.Tensor] = {}
+        for sub, _, path in found:
+            for name, parameter in private.own_parameters(sub).items():
+                if parameter is not None:
+                    self.parameters.append((parameter, Member((*path, component(name)), parameter.requires_grad)))
+            for name in sorted(private.unsaved_buffer_names(sub)):
+                if (buffer := private.own_buffers(sub).get(name)) is not None:
+                    self.unsaved[(*path, component(name))] = buffer
+        self.roles: dict[Path, Role] = {
+            member.path: "trainable" if member.trainable else "frozen" for _, member in self.parameters
+        }
+
+    def configs(self) -> dict[Path, tuple[str, str | None]]:
+        """What from_pretrained needs beside the weights, for each outermost Hugging Face model in it."""
+        found: dict[Path, tuple[str, str | None]] = {}
+        for sub, _, path in self._found:
+            pretrained = private.is_a(sub, "transformers.modeling_utils", "PreTrainedModel")
+            if pretrained and not any(starts_with(path, outer) for outer in found):
+                # A config that JSON cannot hold is no reason to go without a checkpoint.
+                with contextlib.suppress(TypeError, ValueError):
+                    found[path] = _config_of(sub)
+        return found
+
+    def load(self, restored: dict[Path, Any]) -> None:
+        """Most tensors already hold their values. This is for hooks, extra state, and state_dict() that copies."""
+        state = OrderedDict((key, restored.get(path, self._raw[key])) for path, key in self._keys.items())
+        private.keep_versions(self._raw, state)
+        self.module.load_state_dict(state)
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """FSDP2 swaps a module's class for a subclass."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, sharded))
+
+
+def _config_of(model: Any) -> tuple[str, str | None]:
+    config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
+    generation = getattr(model, "generation_config", None)
+    return json.dumps(config), generation and generation.to_json_string()
+
+
+def _clean(key: str, prefixes: dict[str, Path]) -> Path:
+    cut = len(key)
+    while key[: (cut := key.rfind(".", 0, max(cut - 1, 0)) + 1)] not in prefixes:
+        pass
+    return (*prefixes[key[:cut]], *(component(name) for name in key[cut:].split(".") if name not in private.WRAPPED))

@@ -1,0 +1,252 @@
+"""Pairing a saved optimizer with live parameters, by name where both sides have names and by position otherwise."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..format.entries import Optimizer, Tensor
+from ..format.errors import StateMismatchError
+from ..format.names import Path, component, key_of, show
+from .capture import like_parameter, member_part
+from .modules import Member
+from .optimizers import GROUPS, OTHER, PARAMS, STATE, OptimizerView
+from .saved import Among, Node, Pick
+from .saved_slots import SavedSlot, by_settings, plain_groups, slots_of
+from .shards import DTYPE_NAMES, DTYPES, is_dtensor, spread
+from .tree import ABSENT, VALUES
+
+if TYPE_CHECKING:
+    from .binding import Binder, Bound, Context
+
+
+class _Settings:
+    def __init__(self, binder: Binder, path: Path, node: Node, context: Context) -> None:
+        self._binder, self._path, self._context = binder, (*path, GROUPS), context
+        self.node = node.children.get(GROUPS) or Node(self._path)
+        binder.mark(binder.claimed, self.node)
+
+    def bind(self, number: int, among: Among, live: Any) -> Bound:
+        key = component(number)
+        return self._binder.bind(
+            (*self._path, key), self.node.children.get(key), live, self._context._replace(among=among)
+        )
+
+    def names(self) -> set[str]:
+        return {name for group in self.node.children.values() for name in group.children}
+
+
+def detached(binder: Binder, path: Path, node: Node, context: Context) -> Bound:
+    """The state dict of one plain optimizer over all the parameters."""
+    context = context._replace(inside=True)
+    settings = _Settings(binder, path, node, context)
+    groups: list[tuple[Bound, list[int]]] = []
+    state: dict[int, dict[str, Bound]] = {}
+    count = 0
+    for number, among, members in plain_groups(binder.saved, node):
+        groups.append((settings.bind(number, among, ABSENT), list(range(count, count := count + len(members)))))
+        for key_number, saved in zip(groups[-1][1], members, strict=True):
+            binder.claim(saved.node)
+            children = {k: binder.bind(child.path, child, ABSENT, context) for k, child in saved.node.children.items()}
+            if any(children.values()) or (saved.slot.keys is not None and binder.choice.selects(saved.node.path)):
+                state[key_number] = children
+    extras = {k: binder.bind(c.path, c, ABSENT, context) for k, c in node.children.items() if k not in (STATE, GROUPS)}
+    if not (state or any(extras.values()) or any(own for own, _ in groups)):
+        return None
+
+    def build() -> dict[str, Any]:
+        rest = _built(extras)
+        return {
+            STATE: {key: _built(children) for key, children in state.items()} | rest.pop(OTHER, {}),
+            GROUPS: [{**(own() if own else {}), PARAMS: keys} for own, keys in groups],
+            **rest,
+        }
+
+    return build
+
+
+def _built(children: dict[str, Bound]) -> dict[Any, Any]:
+    return {key_of(key, VALUES): child() for key, child in children.items() if child}
+
+
+def in_place(binder: Binder, path: Path, node: Node, views: list[OptimizerView]) -> Bound:
+    pairing = _Pairing(binder, path, node, views)
+    loads = [pairing.view(view) for view in views]
+
+    def restore() -> None:
+        for load in filter(None, loads):
+            load()
+
+    return restore if any(loads) else None
+
+
+class _Pairing:
+    def __init__(self, binder: Binder, path: Path, node: Node, views: list[OptimizerView]) -> None:
+        self.binder, self.path, self.node = binder, path, node
+        self.context = binder.inside
+        self.settings = _Settings(binder, path, node, self.context)
+        self.slots = slots_of(binder.saved, node)
+        self.position = self.groups = 0
+        total = sum(len(binder.live.members.get(id(p.tensor), [None])) for view in views for p in view.params)
+        rivals = [saved for saved in self.slots.values() if saved.among is None] or list(self.slots.values())
+        counts = Counter(saved.slot.position for saved in rivals)
+        self.by_position = (
+            {saved.slot.position: saved for saved in rivals} if len(counts) == len(rivals) == total else {}
+        )
+
+    def _find(self, member: Member, named: bool) -> SavedSlot | None:
+        if named and member.path in self.slots:
+            return self.slots[member.path]
+        saved = self.by_position.get(self.position)
+        return saved if saved and (not named or saved.node.path[-1] == component(saved.slot.position)) else None
+
+    def view(self, view: OptimizerView) -> Bound:
+        binder = self.binder
+        binder.touched.append(view.optimizer)
+        entry = binder.saved.first(self.node)
+        assert isinstance(entry, Optimizer)
+        lacking = getattr(view.optimizer, "defaults", {}).keys() - self.settings.names() - {"differentiable"}
+        if entry.type != view.type and lacking and binder.choice.selects(self.path):
+            binder.mismatch(self.path, f"is a {view.type}, but a {show((entry.type,))} was saved.")
+        state: dict[Any, Callable[[], Any]] = {}
+        groups: list[list[SavedSlot]] = [[] for _ in view.settings]
+        for param in view.params:
+            named = binder.live.members.get(id(param.tensor))
+            pairs = []
+            for member in named or [Member((component(self.position),), True)]:
+                saved, path = self._find(member, bool(named)), (*self.path, STATE, *member.path)
+                self.position += 1
+                if saved is None:
+                    binder.absent(path, param.tensor)
+                elif self._fits(saved, member, param.tensor):
+                    groups[param.group].append(saved)
+                    pairs.append((member, saved))
+            if not named and binder.live.has_modules and pairs:
+                self._own_parameter(param.tensor, pairs[0][1])
+            if pairs and param.local and (own := self._state(param.tensor, pairs, view.state.get(param.key))):
+                state[param.key] = own
+        settings = [self._group(number, saved, view.settings[number]) for number, saved in enumerate(groups)]
+        self.groups += len(groups)
+        present = {component(key, VALUES): value for key, value in view.extras.items()}
+        extras = {
+            key: binder.bind((*self.path, key), self.node.children.get(key), present.get(key, ABSENT), self.context)
+            for key in dict.fromkeys([*entry.keys, *present])
+        }
+        if not (state or any(settings) or any(extras.values())):
+            return None
+
+        def load() -> None:
+            merged = view.state | {key: own() for key, own in state.items()}
+            view.load(
+                {key: own for key, own in merged.items() if own is not None and key in view.keys},
+                [new() if new else old for new, old in zip(settings, view.settings, strict=True)],
+                view.extras | _built(extras),
+            )
+
+        return load
+
+    def _fits(self, saved: SavedSlot, member: Member, parameter: torch.Tensor) -> bool:
+        self.binder.claim(saved.node)
+        shape = spread(member_part(member, parameter)).shape
+        if shape != saved.slot.shape and self.binder.choice.selects(saved.node.path):
+            self.binder.mark(self.binder.claimed, saved.node)
+            self.binder.mismatch(
+                saved.node.path, f"belongs to a parameter of shape {shape}, but {saved.slot.shape} was saved."
+            )
+            return False
+        return True
+
+    def _own_parameter(self, parameter: torch.Tensor, saved: SavedSlot) -> None:
+        """One that belongs to no module in the state. If it belonged to one that is not being loaded, it is left."""
+        name = saved.node.path[len(self.node.path) + 1 :]
+        if name == (component(saved.slot.position),) and (node := self.node.find((PARAMS, *name))):
+            self.binder.bind(node.path, node, parameter, self.context._replace(inside=False))
+
+    def _group(self, number: int, members: list[SavedSlot], live: dict[str, Any]) -> Bound:
+        if not members:
+            there = component(self.groups + number) in self.settings.node.children
+            return self.settings.bind(self.groups + number, None, live) if there else None
+        bound = self.settings.bind(members[0].slot.settings, members[0].among, live)
+        distinct = [group[0] for group in by_settings(self.binder.saved, self.node, members)]
+        if bound and len(distinct) > 1:
+            names = " and ".join(show(saved.node.path[len(self.node.path) + 1 :]) for saved in distinct[:2])
+            self.binder.mismatch(
+                (*self.path, GROUPS, component(number)),
+                f"has {names}, which were saved with different settings. Give each a parameter group of its own.",
+            )
+        return bound
+
+    def _state(
+        self, parameter: torch.Tensor, pairs: list[tuple[Member, SavedSlot]], live: dict[Any, Any] | None
+    ) -> Bound:
+        binder, first = self.binder, pairs[0][1]
+        if any(saved.node.children.keys() != first.node.children.keys() for _, saved in pairs):
+            binder.mismatch(first.node.path, "shares a flat parameter with others that were saved with other state.")
+            return None
+        present = {component(key, VALUES): value for key, value in (live or {}).items()}
+        children = {key: self._item(key, parameter, pairs, present.get(key, ABSENT)) for key in first.node.children}
+        if not any(children.values()) and not binder.choice.selects(first.node.path):
+            return None
+        kept = {
+            key_of(key, VALUES): value
+            for key, value in present.items()
+            if not children.get(key) and (key in children or not binder.choice.selects((*first.node.path, key)))
+        }
+        return lambda: None if first.slot.keys is None and not kept else _built(children) | kept
+
+    def _item(self, key: str, parameter: torch.Tensor, pairs: list[tuple[Member, SavedSlot]], live: Any) -> Bound:
+        binder, saved = self.binder, pairs[0][1]
+        nodes = [each.node.children[key] for _, each in pairs]
+        pick = binder.saved.pick(nodes[0])
+        assert pick is not None
+
+        def device(entry: Tensor) -> torch.device:
+            # A step counter stays on the host, and so does state that was offloaded from its parameter's device.
+            return parameter.device if entry.device == saved.slot.device and key != "step" else torch.device("cpu")
+
+        context = self.context._replace(device=device)
+        if not binder.choice.selects(nodes[0].path) and not nodes[0].children:
+            return None
+        if isinstance(pick.entry, Tensor) and key != "step" and pick.entry.shape == saved.slot.shape:
+            dtype = DTYPE_NAMES[parameter.dtype] if pick.entry.dtype == saved.slot.dtype else pick.entry.dtype
+            holder = live
+            if not like_parameter(key, live, parameter) or live.dtype != DTYPES[dtype]:
+                place = None if is_dtensor(parameter) else device(pick.entry)
+                holder = torch.zeros_like(parameter, dtype=DTYPES[dtype], device=place)
+            parts = [
+                binder.bind(node.path, node, member_part(each, holder), context._replace(inside=False))
+                for (each, _), node in zip(pairs, nodes, strict=True)
+            ]
+            return (lambda: holder) if any(parts) else None
+        if is_dtensor(parameter) and live is ABSENT:
+            live = _factor_like(parameter, pick)
+        # What a stepped optimizer holds now says nothing about what it held then. Only a DTensor has more to tell.
+        copies = [binder.bind(node.path, node, live if is_dtensor(live) else ABSENT, context) for node in nodes]
+        return copies[0] and (lambda: _common(nodes[0].path, [copy() for copy in copies if copy]))
+
+
+def _factor_like(parameter: Any, pick: Pick) -> Any:
+    """A DTensor for state that is its parameter reduced along some dimensions, as Adafactor's is."""
+    entry = pick.entry
+    if not isinstance(entry, Tensor) or not 0 < len(entry.shape) == parameter.ndim:
+        return ABSENT
+    if any(extent not in (1, full) for extent, full in zip(entry.shape, parameter.shape, strict=True)):
+        return ABSENT
+    from torch.distributed.tensor import Replicate, zeros
+
+    reduced = {dim for dim, extent in enumerate(entry.shape) if extent != parameter.shape[dim]}
+    placements = [Replicate() if getattr(each, "dim", None) in reduced else each for each in parameter.placements]
+    return zeros(entry.shape, dtype=DTYPES[entry.dtype], device_mesh=parameter.device_mesh, placements=placements)
+
+
+def _common(path: Path, values: list[Any]) -> Any:
+    for value in values[1:]:
+        if not (torch.equal(value, values[0]) if isinstance(value, torch.Tensor) else value == values[0]):
+            raise StateMismatchError(
+                f"{show(path)} differs from that of another parameter in the same flat parameter.\n"
+                "Wrap the model with use_orig_params=True."
+            )
+    return values[0]

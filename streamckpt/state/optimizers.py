@@ -1,0 +1,162 @@
+"""An optimizer's state and settings by parameter, and the way back in that changes none of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from . import private
+from .modules import refuse_unknown_wrapper
+
+STATE, GROUPS, PARAMS, OTHER, WRAPPED = "state", "param_groups", "params", "other_state", "wrapped"
+_MEMBERSHIP = ("params", "param_names")
+
+
+class Owned(NamedTuple):
+    tensor: torch.Tensor
+    key: Any  # In the state dict.
+    group: int
+    local: bool = True  # Whether this rank keeps its state.
+
+
+class OptimizerView:
+    def __init__(self, optimizer: Any, raw: dict[str, Any]) -> None:
+        self.optimizer, self._raw = optimizer, raw
+        self.params = [
+            Owned(tensor, key, index)
+            for index, (live, packed) in enumerate(zip(optimizer.param_groups, raw[GROUPS], strict=True))
+            for tensor, key in zip(live[PARAMS], packed[PARAMS], strict=True)
+        ]
+        self.state: dict[Any, dict[Any, Any]] = raw[STATE]
+        self.settings = [{k: v for k, v in group.items() if k not in _MEMBERSHIP} for group in raw[GROUPS]]
+        self.extras = {key: value for key, value in raw.items() if key not in (STATE, GROUPS)}
+        self.keys = {param.key for param in self.params}
+        if other := {key: value for key, value in self.state.items() if key not in self.keys}:
+            self.extras[OTHER] = other
+
+    @property
+    def type(self) -> str:
+        return type(self.optimizer).__name__
+
+    def changes_only_in_step(self) -> bool:
+        """Whether the global step hook is sure to run before its state changes. A CUDA graph runs no hooks."""
+        own = type(self.optimizer).__module__.startswith("torch.optim.")
+        return own and not any(group.get("capturable") for group in self.settings)
+
+    def load(self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any]) -> None:
+        groups = [
+            {**new, **{key: old[key] for key in _MEMBERSHIP if key in old}}
+            for new, old in zip(settings, self._raw[GROUPS], strict=True)
+        ]
+        state = {**state, **extras.pop(OTHER, {})}
+        load_exactly(self.optimizer, {STATE: state, GROUPS: groups, **extras})
+
+
+def view_of(value: Any, raw: Any) -> OptimizerView | None:
+    """None unless `raw`, the state dict of `value`, has the form of torch's own."""
+    try:
+        view = OptimizerView(value, raw)
+        return view if all(isinstance(view.state.get(param.key, {}), dict) for param in view.params) else None
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return None
+
+
+def read(value: Any) -> Any:
+    refuse_unknown_wrapper(value)
+    return value.state_dict()
+
+
+def _inner(value: object) -> dict[str, Any]:
+    # A scheduler also has an optimizer and a step(), but does not stand in for it.
+    if not (hasattr(value, "zero_grad") or hasattr(value, GROUPS) or "optim" in type(value).__name__.lower()):
+        return {}
+    found = getattr(value, "__dict__", {}).items()
+    return {name: inner for name, inner in found if isinstance(inner, Optimizer) and inner is not value}
+
+
+def wrapped_by(value: object, view: OptimizerView | None) -> dict[str, Any]:
+    """The optimizers inside a wrapper. Its state_dict() often leaves out their state or their fp32 parameters."""
+    shared = getattr(value, STATE, None) if view else None
+    return {
+        name: inner
+        for name, inner in _inner(value).items()
+        if inner.state is not shared and not (view and _same_state(view, inner))
+    }
+
+
+def _same_state(view: OptimizerView, inner: Optimizer) -> bool:
+    """Whether the wrapper has no state of its own to show, and only passes on that of `inner`."""
+    own = [id(param.tensor) for param in view.params] == [id(p) for g in inner.param_groups for p in g[PARAMS]]
+    return own and not hasattr(view.optimizer, STATE) and not view.extras
+
+
+def load_exactly(target: Any, state_dict: Any) -> None:
+    """Calls load_state_dict, while keeping torch from altering what reaches any optimizer that is involved."""
+    with contextlib.ExitStack() as stack:
+        for optimizer in _involved(target, set()):
+            stack.enter_context(_unaltered(optimizer))
+        target.load_state_dict(state_dict)
+
+
+def _involved(value: Any, seen: set[int]) -> Iterator[Optimizer]:
+    if id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, Optimizer) and private.has_load_hooks(value):
+            yield value
+        for inner in _inner(value).values():
+            yield from _involved(inner, seen)
+
+
+@contextlib.contextmanager
+def _unaltered(optimizer: Optimizer) -> Iterator[None]:
+    """torch casts state to the parameter's dtype, garbles strings, and replaces the groups that wrappers share."""
+    held_back: list[tuple[torch.Tensor, Any, Any]] = []
+    before: list[Any] = []
+
+    def hold_back(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        before[:] = optimizer.state, optimizer.param_groups
+        held_back.clear()
+        keys = (key for group in state_dict[GROUPS] for key in group[PARAMS])
+        params = dict(zip(keys, (p for group in optimizer.param_groups for p in group[PARAMS]), strict=False))
+        state = dict(state_dict[STATE])
+        for key in params.keys() & state.keys():
+            param, state[key] = params[key], dict(state[key])
+            for name, value in state[key].items():
+                tensor = isinstance(value, torch.Tensor)
+                if name != "step" and not (tensor and (value.dtype, value.device) == (param.dtype, param.device)):
+                    held_back.append((param, name, value))
+                    # __setstate__ may look at scalars, but a cast copy of anything larger would only cost memory.
+                    if not (isinstance(value, int | float) or (tensor and value.numel() == 1)):
+                        state[key][name] = None
+        return {**state_dict, STATE: state}
+
+    def put_back(_: Optimizer) -> None:
+        for param, name, value in held_back:
+            optimizer.state[param][name] = value
+        state, groups = before
+        loaded = dict(optimizer.state)
+        state.clear()
+        state.update(loaded)
+        for old, new in zip(groups, map(dict, optimizer.param_groups), strict=True):
+            for name, value in new.items():
+                if _same_kind(old.get(name), value):  # A compiled or captured step refers to this very tensor.
+                    new[name] = old[name].copy_(value)
+            old.clear()
+            old.update(new)
+        optimizer.state, optimizer.param_groups = state, groups
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(hold_back),
+        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+    ):
+        yield
+
+
+def _same_kind(old: object, new: object) -> bool:
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return False
+    return (old.shape, old.dtype) == (new.shape, new.dtype) and not old.requires_grad

@@ -1,0 +1,126 @@
+"""Random generators: the global ones that are saved unasked, and the ones that users put in their state."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..format.errors import UnsupportedValueError
+from ..format.values import Kind
+
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+HOST = ("python", "numpy", "torch")
+
+
+def _pack_python(state: tuple[Any, ...]) -> list[Any]:
+    return [state[0], np.array(state[1], np.uint32), state[2]]
+
+
+def _unpack_python(state: list[Any]) -> tuple[Any, ...]:
+    return state[0], tuple(state[1].tolist()), state[2]
+
+
+def _bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def _device_module() -> Any:
+    """The accelerator's module, if this process uses it. Asking an unused one for its state would start it."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = accelerator and torch.get_device_module(accelerator)
+    started = getattr(module, "is_initialized", getattr(module, "is_available", None))
+    return module if started and started() and hasattr(module, "get_rng_state") else None
+
+
+def get_global(*, device: bool = True) -> dict[str, Any]:
+    states = {
+        "python": _pack_python(random.getstate()),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": _bytes(torch.get_rng_state()),
+    }
+    if device and (module := _device_module()):
+        states[module.__name__.rpartition(".")[2]] = _bytes(module.get_rng_state())
+    return states
+
+
+def set_global(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        if name == "python":
+            random.setstate(_unpack_python(state))
+        elif name == "numpy":
+            np.random.set_state(state)
+        elif name == "torch":
+            torch.set_rng_state(_tensor(state))
+        elif (accelerator := torch.accelerator.current_accelerator(True)) and accelerator.type == name:
+            torch.get_device_module(accelerator).set_rng_state(_tensor(state))
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    states = get_global()
+    try:
+        yield
+    finally:
+        set_global(states)
+
+
+def _known(state: Any) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise UnsupportedValueError(f"a NumPy generator can only be stored over {', '.join(_BIT_GENERATORS)}")
+    return state
+
+
+def _join_torch(parts: list[Any]) -> torch.Generator:
+    try:
+        generator = torch.Generator(parts[0])
+    except RuntimeError:
+        raise UnsupportedValueError(f"a generator for {parts[0]!r} needs that device. Exclude it") from None
+    return generator.set_state(_tensor(parts[1]))
+
+
+def _join_python(state: list[Any]) -> random.Random:
+    generator = random.Random(0)
+    generator.setstate(_unpack_python(state))
+    return generator
+
+
+def _join_numpy(state: Any) -> np.random.Generator:
+    bit_generator = _BIT_GENERATORS[state["bit_generator"]](0)
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)
+
+
+def _join_legacy(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]](0))
+    generator.set_state(state)
+    return generator
+
+
+KINDS = [
+    Kind("torch.Generator", torch.Generator, lambda g: [g.device.type, _bytes(g.get_state())], _join_torch),
+    Kind("Random", random.Random, lambda g: _pack_python(g.getstate()), _join_python),
+    Kind("numpy.Generator", np.random.Generator, lambda g: _known(g.bit_generator.state), _join_numpy),
+    Kind("numpy.RandomState", np.random.RandomState, lambda g: _known(g.get_state(legacy=False)), _join_legacy),
+]
+GENERATORS = frozenset(kind.type for kind in KINDS)
+
+
+def copy_generator(target: Any, source: Any) -> None:
+    """Between two generators of one type."""
+    if isinstance(target, random.Random):
+        target.setstate(source.getstate())
+    elif isinstance(target, np.random.Generator):
+        target.bit_generator.state = source.bit_generator.state
+    elif isinstance(target, np.random.RandomState):
+        target.set_state(source.get_state(legacy=False))
+    else:
+        target.set_state(source.get_state())

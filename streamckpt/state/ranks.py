@@ -1,0 +1,186 @@
+"""The ranks of a job, and the one collective through which they agree. It runs on a gloo group of our own."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import itertools
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, Union
+
+import msgspec
+import torch
+import torch.distributed as dist
+import xxhash
+
+from ..format.errors import CheckpointTimeoutError, Failure, RankMismatchError, UsageError
+from ..format.text import name_ranks
+
+T = TypeVar("T")
+Group = Union["dist.ProcessGroup", Literal["local"], None]
+
+_CHECK_IN = datetime.timedelta(seconds=1)  # A rank that has waited this long tells the store that it is here.
+_ADVICE = "Every rank must make this call. To act on one rank alone, pass group='local'."
+
+
+class _Message(msgspec.Struct, array_like=True):
+    call: str
+    failure: Failure | None
+    result: msgspec.Raw
+
+
+class _Channel:
+    """A gloo group beside the user's. It is not registered with torch, so the user's own groups keep their names."""
+
+    def __init__(self, store: Any, rank: int, size: int, call: str, timeout: float) -> None:
+        self.rank, self.size, self.broken, self._sequence = rank, size, False, 1
+        # Each full round of arrivals gets fresh keys, whatever an earlier channel left in the store.
+        meeting = (store.add("streamckpt/arrivals", 1) - 1) // size
+        self.store = dist.PrefixStore(f"streamckpt/{meeting}", store)  # type: ignore[attr-defined]
+        self._check_in()
+        deadline = time.monotonic() + timeout
+        while store.add("streamckpt/arrivals", 0) < (meeting + 1) * size:
+            if time.monotonic() > deadline:
+                error = self._absence(call, f"did not arrive in {timeout:g} s")
+                store.add("streamckpt/arrivals", -1)
+                self.store.set(f"at/{rank}", "0")
+                raise error
+            time.sleep(0.01)
+        self._gloo: Any = dist.ProcessGroupGloo(self.store, rank, size, datetime.timedelta(seconds=max(timeout, 30)))
+
+    def _check_in(self) -> None:
+        self.store.set(f"at/{self.rank}", str(self._sequence))
+
+    def _absence(self, call: str, how: str) -> CheckpointTimeoutError:
+        try:
+            absent = [rank for rank in range(self.size) if self.store.add(f"at/{rank}", 0) < self._sequence]
+        except RuntimeError:
+            absent, how = [0], "hosts the process group's store, and has gone"
+        who = name_ranks(absent) if absent else "a rank"
+        return CheckpointTimeoutError(f"{call} needs all ranks, but {who} {how}.\n{_ADVICE}")
+
+    def _reduce(self, tensor: torch.Tensor, op: Any, call: str, timeout: float) -> None:
+        self._sequence += 1
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = op, datetime.timedelta(seconds=timeout)
+        began, self.broken = time.monotonic(), True  # Stays set if an interrupt leaves us out of step.
+        work = self._gloo.allreduce([tensor], options)
+        while not work.is_completed():
+            try:
+                work.wait(_CHECK_IN)
+            except RuntimeError:
+                with contextlib.suppress(RuntimeError):
+                    self._check_in()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            with contextlib.suppress(RuntimeError):
+                self._check_in()
+            late = time.monotonic() - began >= timeout
+            time.sleep(1.5 * _CHECK_IN.total_seconds())  # The others who are here need as long to say so.
+            raise self._absence(call, f"did not arrive in {timeout:g} s" if late else "did not answer") from error
+        self.broken = False
+
+    def exchange(self, payload: bytes, call: str, timeout: float) -> list[bytes]:
+        """Every rank's payload. When all are equal, as on most steps, this takes one tiny all-reduce."""
+        digest = xxhash.xxh3_128_intdigest(payload)
+        halves = [digest >> 65, digest & (1 << 63) - 1]
+        extremes = torch.tensor([*halves, *(-half for half in halves)], dtype=torch.int64, device="cpu")
+        self._reduce(extremes, dist.ReduceOp.MAX, call, timeout)
+        if extremes[:2].tolist() == (-extremes[2:]).tolist():
+            return [payload] * self.size
+        sizes = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        sizes[self.rank] = len(payload)
+        self._reduce(sizes, dist.ReduceOp.SUM, call, timeout)
+        edges = [0, *itertools.accumulate(sizes.tolist())]
+        # A sum over disjoint ranges is an all-gather that pads nothing.
+        gathered = bytearray(edges[-1])
+        gathered[edges[self.rank] : edges[self.rank + 1]] = payload
+        self._reduce(torch.frombuffer(gathered, dtype=torch.uint8), dist.ReduceOp.SUM, call, timeout)
+        return [bytes(gathered[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+
+_channels: weakref.WeakKeyDictionary[Any, _Channel] = weakref.WeakKeyDictionary()
+atexit.register(_channels.clear)  # gloo's threads must end while the interpreter is still whole.
+
+
+class Ranks:
+    def __init__(self, group: Group, timeout: float) -> None:
+        self.timeout = timeout
+        self._group: Any = None
+        self._store: Any = None
+        if group is None and dist.is_available() and dist.is_initialized():
+            self._group = dist.group.WORLD
+        elif dist.is_available() and isinstance(group, dist.ProcessGroup):
+            self._group = group
+        elif group not in (None, "local"):
+            raise UsageError(f"group is a process group that this rank belongs to, 'local' or None, not {group!r}.")
+        self.rank: int = self._group.rank() if self._group else 0
+        self.size: int = self._group.size() if self._group else 1
+
+    def agree(self, call: str, work: Callable[[], T], kind: Any = None) -> list[T]:
+        """Runs `work` and returns all ranks' results, of type `kind`. If it raises on any rank, this raises on all."""
+        if self.size == 1:
+            return [work()]
+        result, own = None, None
+        try:
+            result = work()
+        except Exception as error:
+            own = error
+        try:
+            encoded = msgspec.Raw(msgspec.msgpack.encode(result))
+            payload = msgspec.msgpack.encode(
+                _Message(call, None if own is None else Failure.of(own, self.rank), encoded)
+            )
+            payloads = self._exchange(payload, call)
+            messages = {text: msgspec.msgpack.decode(text, type=_Message) for text in dict.fromkeys(payloads)}
+            if own is None:
+                self._check(messages, payloads)
+                results = {text: msgspec.msgpack.decode(m.result, type=kind) for text, m in messages.items()}
+                return [results[text] for text in payloads]
+        except CheckpointTimeoutError:
+            if own is None:
+                raise
+        try:
+            raise own
+        finally:
+            del own  # Its traceback refers to this frame.
+
+    @staticmethod
+    def _check(messages: dict[bytes, _Message], payloads: list[bytes]) -> None:
+        for message in messages.values():
+            if message.failure:
+                raise message.failure.error()
+        if len({message.call for message in messages.values()}) > 1:
+            callers = defaultdict(list)
+            for rank, text in enumerate(payloads):
+                callers[messages[text].call].append(rank)
+            calls = "; ".join(f"{name_ranks(ranks)} at {call}" for call, ranks in list(callers.items())[:8])
+            raise RankMismatchError(f"The ranks disagree: {calls}.\nAll must make the same calls in the same order.")
+
+    def _exchange(self, payload: bytes, call: str) -> list[bytes]:
+        channel = _channels.get(self._group)
+        if channel is None or channel.broken:
+            _channels.pop(self._group, None)
+            channel = _Channel(self._group.get_group_store(), self.rank, self.size, call, self.timeout)
+            _channels[self._group] = channel
+        self._store = channel.store
+        return channel.exchange(payload, call, self.timeout)
+
+    def post(self, key: str, note: bytes) -> None:
+        """Leaves a note for the other ranks, if the store is still there. This is no collective."""
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(key, note)
+
+    def peek(self, key: str) -> bytes | None:
+        store = self._store
+        try:
+            return store.get(key) if store is not None and store.check([key]) else None
+        except RuntimeError:
+            self._store = None
+            return None

@@ -1,0 +1,262 @@
+"""A restore from start to end: all ranks check everything, and only then is anything changed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..engine import run
+from ..engine.reader import Reader
+from ..engine.runtime import Runtime
+from ..format.entries import Container, Module, Omitted, Slot
+from ..format.errors import CheckpointError, RankMismatchError, ResizeError, StateMismatchError, warn
+from ..format.names import DATA, INTERNAL, RANDOM, Path, dotted, show
+from ..format.records import MetaHead
+from ..format.text import some
+from . import loaders, randomness, staging
+from .binding import Binder, Choice, Findings
+from .live import Live, set_half_restored
+from .ranks import Ranks
+from .saved import Node, Saved
+from .shards import is_dtensor
+
+_PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
+
+
+class Outcome(NamedTuple):
+    head: MetaHead
+    state: Any
+    missing: list[str]
+    unexpected: list[str]
+    position: loaders.Position | None = None
+    stored: frozenset[Path] = frozenset()  # The names that the checkpoint holds values for.
+
+
+class _Report(msgspec.Struct, array_like=True):
+    wanted: bytes
+    claimed: bytes
+    problems: list[str]
+    findings: Findings
+
+
+def detached(
+    binder: Binder, begin: Callable[[int], None] | None = None, advance: Callable[[int], None] | None = None
+) -> Outcome:
+    """The whole tree, as full CPU tensors. The callbacks are told how many bytes there are, and as they are read."""
+    runtime, reader = binder.saved.runtime, binder.saved.reader
+    children = binder.detached()
+    binder.targets.allocate(distributed=False)
+    check_only(binder)
+    warn_about(binder.findings)
+    ranges = runtime.run(reader.plan(binder.targets.wants))
+    if begin:
+        begin(sum(each.raw_bytes for each in ranges))
+    runtime.run(reader.read(ranges, runtime.pool, advance))
+    return Outcome(reader.head, {key: child() for key, child in children.items() if child}, [], [])
+
+
+def in_place(
+    runtime: Runtime, ranks: Ranks, state: Mapping[Any, Any], step: int | None, choice: Choice, *, resuming: bool
+) -> Outcome | None:
+    """None if `resuming` finds the run empty."""
+    call = f"{'resume' if resuming else 'load'}(step={step})"
+
+    def locate() -> tuple[str, str] | None:
+        # One rank looks, since two listings of a live run may differ.
+        if ranks.rank != 0:
+            return None
+        if resuming and step is None:
+            commit = runtime.run(run.list_run(runtime.storage)).latest()
+        else:
+            commit = runtime.run(run.find(runtime.storage, step))
+        return commit and (commit.folder, commit.checksum)
+
+    found = ranks.agree(call, locate, tuple[str, str] | None)[0]
+    if found is None:
+        return None
+    restore = _Restore(runtime, ranks, state, choice, resuming)
+    reports = ranks.agree(call, lambda: restore.prepare(*found), _Report)
+    missing, unexpected = restore.judge(reports)
+    with _changing(restore.binder.touched):
+        ranks.agree(call, restore.read)
+        # Separately, since a load_state_dict may use collectives, and would hang if one rank had dropped out.
+        ranks.agree(call, restore.apply)
+    saved = restore.binder.saved
+    stored = frozenset(node.path for node in saved.root.walk() if not isinstance(saved.first(node), Omitted))
+    return Outcome(saved.reader.head, state, missing, unexpected, restore.position, stored=stored)
+
+
+@contextlib.contextmanager
+def _changing(objects: list[object]) -> Iterator[None]:
+    set_half_restored(objects, True)
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{error}\n{_PARTIAL}",)
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{type(error).__name__}: {error}\n{_PARTIAL}") from error
+    set_half_restored(objects, False)
+
+
+class _Restore:
+    def __init__(
+        self, runtime: Runtime, ranks: Ranks, state: Mapping[Any, Any], choice: Choice, resuming: bool
+    ) -> None:
+        self.runtime, self.ranks, self.state, self.choice, self.resuming = runtime, ranks, state, choice, resuming
+        self.random: dict[str, Any] = {}
+        self.position: loaders.Position | None = None
+
+    def prepare(self, folder: str, checksum: str) -> _Report:
+        runtime, ranks = self.runtime, self.ranks
+        reader = runtime.run(Reader.open(runtime.storage, folder))
+        if reader.checksum != checksum:
+            raise RankMismatchError(
+                f"{runtime.storage.show(folder)} is not the checkpoint that rank 0 found there.\n"
+                "Give all ranks the same run, on storage that they share."
+            )
+        staging.finish_all()
+        saved = Saved(runtime, reader, ranks.rank if reader.head.world_size == ranks.size else None, self.choice.rename)
+        live = Live(self.state, self.choice.layouts)
+        self.binder = binder = Binder(saved, live, self.choice)
+        self._apply = binder.named((), saved.root, self.state, everything=self.resuming)
+        if self.resuming:
+            self._bind_internal()
+        sharded = any(is_dtensor(tensor) for view in live.views() for tensor, _ in view.parameters)
+        binder.targets.allocate(distributed=sharded)
+        self._ranges = runtime.run(reader.plan(binder.targets.wants))
+        return _Report(bytes(binder.wanted), bytes(binder.claimed), binder.targets.problems, binder.findings)
+
+    def _bind_internal(self) -> None:
+        saved = self.binder.saved
+        nodes = [node for name in INTERNAL if name in saved.root.children for node in saved.root.children[name].walk()]
+        for node in nodes:
+            pick = saved.pick(node)
+            # On the same world size, a rank that saved none had none: it drove no loader, or used no device.
+            if pick and (pick.own or saved.rank is None) and self.binder.admit(node.path, pick):
+                if node.path[0] == RANDOM:
+                    self.random[node.path[-1]] = saved.value(pick)
+                else:
+                    self.position = saved.value(pick)
+
+    def judge(self, reports: list[_Report]) -> tuple[list[str], list[str]]:
+        """Raises on all ranks alike if anything does not fit. Returns the missing and the unexpected names."""
+        reports = list({id(report): report for report in reports}.values())
+        findings = Findings(
+            **{name: _union(getattr(report.findings, name) for report in reports) for name in vars(Findings())}
+        )
+        wanted, claimed = (
+            np.any([np.frombuffer(getattr(report, name), np.uint8) for report in reports], axis=0)
+            for name in ("wanted", "claimed")
+        )
+        saved = self.binder.saved
+        unclaimed = [
+            node
+            for node in saved.root.walk()
+            if node.entries and node.path[0] not in INTERNAL and not claimed[node.entries[0]] and _counts(saved, node)
+        ]
+        unexpected = [node.path for node in unclaimed if wanted[node.entries[0]] and self.choice.selects(node.path)]
+        problems = _union(report.problems for report in reports)
+        if self.choice.strict and (findings.missing or unexpected):
+            problems += _explain_names(findings.missing, unexpected, [node.path for node in unclaimed])
+        where = saved.reader.storage.show(saved.reader.folder)
+        if problems:
+            more = [f"... and {len(problems) - 12} more."] if len(problems) > 12 else []
+            lines = [
+                f"{where} does not fit the state. Nothing was changed.",
+                *problems[:10],
+                *more,
+                *problems[10:][-2:],
+            ]
+            raise StateMismatchError("\n".join(lines))
+        if findings.unresizable:
+            raise ResizeError(
+                f"{_names(findings.unresizable)}: each of {saved.reader.head.world_size} ranks saved its own in "
+                f"{where}, and no copy is meant for a rank of these {self.ranks.size}.\n"
+                "Use the same world size, or pass on_resize='skip' to leave them as they are."
+            )
+        check_only(self.binder)
+        warn_about(findings)
+        missing = [path for path in findings.missing + findings.left if path[0] not in INTERNAL]
+        return [dotted(path) for path in missing], [dotted(path) for path in unexpected]
+
+    def read(self) -> None:
+        reader = self.binder.saved.reader
+        self.binder.targets.fill_by(lambda: self.runtime.run(reader.read(self._ranges, self.runtime.pool)))
+
+    def apply(self) -> None:
+        with randomness.preserved():
+            self._apply()
+        randomness.set_global(self.random)
+
+
+def _counts(saved: Saved, node: Node) -> bool:
+    """Whether it is worth naming as unexpected. What only holds other entries is named through them."""
+    entry = saved.first(node)
+    return not isinstance(entry, Omitted) and not (node.children and isinstance(entry, Container | Module | Slot))
+
+
+def _union(lists: Iterable[list[Any]]) -> list[Any]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _names(paths: Iterable[Path]) -> str:
+    spelled: dict[Path, str] = {(DATA,): "the position in the data"}
+    return some(
+        spelled.get(path) or (f"{path[-1]}'s global generator" if path[0] == RANDOM else show(path)) for path in paths
+    )
+
+
+def check_only(binder: Binder) -> None:
+    for node in binder.saved.root.walk() if binder.choice.only else ():
+        binder.choice.only.match(node.path)
+    if unused := binder.choice.only.unused():
+        raise StateMismatchError(
+            f"only names {some(unused)}, which matches no entry (after rename, if there is one).\n"
+            f"The checkpoint has: {some(show((name,)) for name in binder.saved.top_names())}."
+        )
+
+
+def warn_about(findings: Findings) -> None:
+    if findings.from_first:
+        warn(
+            "These differed between the ranks that saved them, and the lowest rank's copy was taken: "
+            f"{_names(findings.from_first)}."
+        )
+    if findings.random_left:
+        warn(f"The world size has changed, so this random state was left as it is: {_names(findings.random_left)}.")
+    if findings.not_finite:
+        warn(f"These non-persistent buffers are not restored, and hold NaN: {_names(findings.not_finite)}.")
+
+
+def _explain_names(missing: list[Path], unexpected: list[Path], unclaimed: list[Path]) -> list[str]:
+    found = [f"Not in the checkpoint: {_names(missing)}."] if missing else []
+    found += [f"Not in the state: {_names(unexpected)}."] if unexpected else []
+    rename = _suggest_rename(missing, unclaimed)
+    return [
+        " ".join(found),
+        f"Pass rename={rename!r}." if rename else "Use exclude=[...] or strict=False to go without them.",
+    ]
+
+
+def _suggest_rename(missing: list[Path], unclaimed: list[Path]) -> dict[str, str] | None:
+    """One change of prefix that gives every missing name of the first top-level entry a saved one."""
+    if not missing:
+        return None
+    names = [dotted(path) for path in missing if path[0] == missing[0][0]]
+    saved = dict.fromkeys(map(dotted, unclaimed))
+    parts = names[0].split(".")
+    for length in range(1, len(parts) + 1):
+        new, tail = ".".join(parts[:length]), "".join(f".{part}" for part in parts[length:])
+        if not all(name == new or name.startswith(new + ".") for name in names) or (length > 1 and not tail):
+            break
+        for old in [name.removesuffix(tail) for name in saved if name.endswith(tail) and (tail or "." not in name)][
+            :64
+        ]:
+            if all(old + name[len(new) :] in saved for name in names):
+                return {old: new}
+    return None

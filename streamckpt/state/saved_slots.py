@@ -1,0 +1,69 @@
+"""The parameters of a saved optimizer, gathered from all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from ..format.entries import Slot
+from ..format.names import Path, component, key_of
+from .optimizers import GROUPS, STATE
+from .saved import Among, Node, Saved
+
+
+class SavedSlot(NamedTuple):
+    node: Node
+    slot: Slot
+    among: Among  # Whose settings are this parameter's. None means the reading rank's own.
+
+
+def _slot_nodes(saved: Saved, node: Node | None) -> Iterator[Node]:
+    """In the order of a plain model, as far as names tell it: interleaved stages hold layers 0, 2 and 1, 3."""
+    children = node.children if node else {}
+    for key in sorted(children, key=int) if all(map(str.isdecimal, children)) else children:
+        if isinstance(saved.first(children[key]), Slot):
+            yield children[key]
+        else:
+            yield from _slot_nodes(saved, children[key])
+
+
+def slots_of(saved: Saved, optimizer: Node) -> dict[Path, SavedSlot]:
+    """By the parameter's name."""
+    catalog, rank = saved.catalog, saved.rank
+    holders: dict[int, Among] = {}
+    found = {}
+    for node in _slot_nodes(saved, optimizer.children.get(STATE)):
+        slots = [entry for entry in saved.variants(node) if isinstance(entry, Slot)]
+        own = [slot for slot in slots if rank is not None and catalog.holds(slot, rank)]
+        slot = own[0] if own else max(slots, key=lambda each: each.keys is not None)
+        if not own and slot.ranks not in holders:
+            holders[slot.ranks] = frozenset(catalog.holders(slot))
+        found[node.path[len(optimizer.path) + 1 :]] = SavedSlot(node, slot, None if own else holders[slot.ranks])
+    return found
+
+
+def by_settings(saved: Saved, optimizer: Node, slots: list[SavedSlot]) -> list[list[SavedSlot]]:
+    """Splits `slots` into those that were saved with equal settings."""
+    sources = dict.fromkeys((each.slot.settings, each.among) for each in slots)
+    if len(sources) < 2:
+        return [slots] if slots else []
+    nodes = {source: optimizer.find((GROUPS, component(source[0]))) for source in sources}
+    signatures = {source: node and saved.signature(node, source[1]) for source, node in nodes.items()}
+    groups: dict[Hashable, list[SavedSlot]] = {}
+    for each in slots:
+        groups.setdefault(signatures[each.slot.settings, each.among], []).append(each)
+    return list(groups.values())
+
+
+def plain_groups(saved: Saved, optimizer: Node) -> list[tuple[int, Among, list[SavedSlot]]]:
+    """The groups that one optimizer over the whole model would have: where their settings are, and their members."""
+    slots = list(slots_of(saved, optimizer).values())
+    if len({each.slot.position for each in slots}) == len(slots):
+        slots.sort(key=lambda each: each.slot.position)
+    settings = optimizer.children[GROUPS].children if GROUPS in optimizer.children else {}
+    empty = set(map(key_of, settings)) - {each.slot.settings for each in slots}
+    groups: list[tuple[int, Among, list[SavedSlot]]] = []
+    for number in sorted({each.slot.group for each in slots} | empty):
+        split = by_settings(saved, optimizer, [each for each in slots if each.slot.group == number])
+        groups += [(members[0].slot.settings, members[0].among, members) for members in split] or [(number, None, [])]
+    return groups

@@ -1,0 +1,166 @@
+"""Any kind of tensor as boxes of the full tensor, each with a view of the local memory that holds it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..format.boxes import MAX_DIMS, Box, Shape
+from ..format.dtypes import ITEM_SIZE
+from ..format.errors import LayoutError, UnsupportedValueError
+from ..format.values import unsupported
+from . import private
+from .layout import Layout, chunk, cuts, extent_of, is_flat, local_shape, select
+
+CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype) and name in ITEM_SIZE}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NUMPY_NAMES = {np.dtype(name): name for name in DTYPES if name in np.sctypeDict}
+EVERYWHERE = sys.maxsize
+
+
+class Placed(NamedTuple):
+    """A plain tensor, and which part of a full tensor it is."""
+
+    tensor: torch.Tensor
+    layout: Layout
+    known: int = EVERYWHERE  # On how many ranks the layout is declared, so that equal boxes are replicas.
+
+
+class Spread(NamedTuple):
+    shape: Shape
+    dtype: str
+    boxes: tuple[Box, ...]
+    views: list[torch.Tensor]
+    local: torch.Tensor
+    layout: Layout | None
+    known: int
+
+    def identity(self) -> Hashable:
+        """Equal for tied tensors, for as long as both are alive. Addresses would not do: all empty shards have 0."""
+        local = self.local
+        view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
+        return id(local.untyped_storage()), view, self.dtype, self.layout
+
+
+def is_dtensor(value: object) -> bool:
+    return private.is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_dense(value: object) -> bool:
+    """Whether this is stored as a tensor entry."""
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not value.is_quantized
+    return isinstance(value, Placed) or (type(value) is np.ndarray and value.dtype in _NUMPY_NAMES)
+
+
+def can_share(array: np.ndarray[Any, Any]) -> bool:
+    """Whether torch can wrap this array's own memory."""
+    flags = array.flags
+    return flags.writeable and flags.aligned and all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+
+
+def bits(view: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which every copy kernel moves unchanged."""
+    return view.view(CARRIERS[view.element_size()])
+
+
+def spread(value: Any, layout: Layout | None = None) -> Spread:
+    """Takes what `is_dense` accepts. A layout is for plain tensors: the others know their own."""
+    known = EVERYWHERE if layout else 1
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value if can_share(value) else value.copy())
+    elif is_dtensor(value):
+        value = _place_dtensor(value)
+    if isinstance(value, Placed):
+        value, layout, known = value
+    local = _checked(value)
+    boxes: tuple[Box, ...]
+    if layout is None:
+        shape = tuple(local.shape)
+        boxes, views = ((Box.whole(shape),), [local]) if local.numel() else ((), [])
+    else:
+        shape, boxes, views = layout.full_shape, tuple(cut.box for cut in cuts(layout)), _views(local, layout)
+    return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known)
+
+
+def _checked(tensor: torch.Tensor) -> torch.Tensor:
+    if private.hides_values(tensor) or tensor.is_nested or private.is_a(tensor, *_SHARDED_TENSOR):
+        raise unsupported(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedValueError("it is a lazy parameter with no shape yet. Run one forward pass first")
+    if tensor.is_meta:
+        raise UnsupportedValueError("it is on the meta device, so it has no memory. Allocate it, as with to_empty()")
+    if tensor.dtype not in DTYPE_NAMES or tensor.ndim > MAX_DIMS:
+        raise UnsupportedValueError(f"a tensor of {tensor.dtype} with {tensor.ndim} dimensions cannot be stored")
+    if tensor.numel():
+        last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        if tensor.untyped_storage().nbytes() <= last * tensor.element_size():
+            raise LayoutError("its storage has been freed. Use the shard that its wrapper keeps, with a layout")
+    return tensor.detach()
+
+
+_SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def _views(local: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
+    expected, found = local_shape(layout), cuts(layout)
+    if not is_flat(layout):
+        if local.shape != expected and (local.numel() or math.prod(expected)):
+            raise LayoutError(f"its local shape is {tuple(local.shape)}, but its layout selects {expected}")
+        return [local] if len(found) == 1 else [local[cut.local] for cut in found]
+    if local.numel() < expected[0]:
+        raise LayoutError(f"it has {local.numel()} local elements, but its layout selects {expected[0]}")
+    if local.ndim != 1 and not local.is_contiguous():
+        raise LayoutError("it has a flat layout, so it must be contiguous")
+    line = local.view(-1)
+    return [line[cut.start : cut.start + math.prod(cut.shape)].view(cut.shape)[cut.local] for cut in found]
+
+
+def _place_dtensor(dtensor: Any) -> Placed:
+    mesh, local = dtensor.device_mesh, private.local_tensor(dtensor)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:  # This rank is outside the mesh.
+        return Placed(local, Layout(dtensor.shape).flat(0, 0))
+    place = tuple(zip(dtensor.placements, coordinate, mesh.shape, strict=True))
+    return Placed(local, _dtensor_layout(dtensor.shape, place, local.shape), mesh.size())
+
+
+@functools.lru_cache(maxsize=8192)
+def _dtensor_layout(shape: Shape, place: tuple[tuple[Any, int, int], ...], local: Shape) -> Layout:
+    from torch.distributed.tensor import Replicate, Shard
+
+    steps = []  # (dim, index, parts, split factor)
+    for placement, index, parts in place:
+        factor = private.split_factor(placement)
+        if factor is not None or type(placement) is Shard:
+            steps.append((placement.dim % len(shape), index, parts, factor or 1))
+        elif type(placement) is not Replicate:
+            raise LayoutError(
+                f"its placement {type(placement).__name__} does not say which elements a rank holds. "
+                "Redistribute it to Shard or Replicate"
+            )
+    # FSDP2 shards what tensor parallelism left, and records that as a strided placement on an earlier mesh dimension.
+    # Read literally, that placement gives other rows when the parts are uneven.
+    nested = list(steps)
+    for at in reversed(range(len(nested))):
+        dim, index, parts, factor = nested[at]
+        if factor > 1 and factor == math.prod(step[2] for step in nested[at + 1 :] if step[0] == dim):
+            nested = [*nested[:at], *nested[at + 1 :], (dim, index, parts, 1)]
+    layout = _apply(shape, nested)
+    return layout if local_shape(layout) == local else _apply(shape, steps)
+
+
+def _apply(shape: Shape, steps: list[tuple[int, int, int, int]]) -> Layout:
+    layout = Layout(shape)
+    for dim, index, parts, factor in steps:
+        blocks = [chunk(extent_of(layout, dim), block, factor) for block in range(factor)]
+        inner = [(start, chunk(stop - start, index, parts)) for start, stop in blocks]
+        layout = select(layout, dim, [(start + low, start + high) for start, (low, high) in inner])
+    return layout

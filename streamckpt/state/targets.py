@@ -1,0 +1,205 @@
+"""Where each stored tensor goes: into a live tensor, or into a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..engine import memory
+from ..engine.flat import fill
+from ..engine.reader import Want
+from ..format.boxes import Box
+from ..format.entries import Tensor
+from ..format.names import Path, show
+from . import device as seam
+from .capture import REPLICATED_FROM
+from .device import Device
+from .layout import Layout
+from .live import naming
+from .saved import Pick
+from .shards import CARRIERS, DTYPES, Placed, Spread, bits, can_share, spread
+from .upload import Uploader
+
+NewDtype = Callable[[Tensor], str]  # The dtype of a tensor that has no live counterpart.
+
+
+@dataclass
+class _Request:
+    path: Path
+    pick: Pick
+    live: Any
+    found: Spread | None
+    device: torch.device
+    value: Any = None
+
+
+def _source(pick: Pick) -> Hashable:
+    assert isinstance(pick.entry, Tensor)
+    return pick.at if pick.entry.shared else (pick.at, pick.holder)
+
+
+class Targets:
+    def __init__(self, cast: bool, new_dtype: NewDtype) -> None:
+        self.problems: list[str] = []
+        self.wants: list[Want] = []
+        self._cast, self._new_dtype = cast, new_dtype
+        self._taken: dict[Hashable, tuple[Hashable, Path, Spread]] = {}  # By a live tensor's identity.
+        self._given: dict[Hashable, Any] = {}  # By source, so that what was tied is tied again.
+        self._requests: list[_Request] = []
+        self._devices: set[Device] = set()
+        self._uploaders: dict[Device, Uploader] = {}
+
+    def _fits(self, path: Path, entry: Tensor, found: Spread) -> bool:
+        if found.shape != entry.shape:
+            self.problems.append(
+                f"{show(path)} has shape {found.shape}, but {entry.shape} was saved. "
+                "Build it as it was, or leave it out with exclude=[...]."
+            )
+        elif found.dtype != entry.dtype and not self._cast:
+            self.problems.append(
+                f"{show(path)} is {found.dtype}, but {entry.dtype} was saved. Pass cast=True to convert it."
+            )
+        else:
+            return True
+        return False
+
+    def into(self, path: Path, pick: Pick, live: Any, layout: Layout | None) -> Callable[[], Any]:
+        """Restores into `live`, which others may refer to."""
+        assert isinstance(pick.entry, Tensor)
+        found = spread(live, layout)
+        if self._fits(path, pick.entry, found):
+            source, other, _ = self._taken.get(found.identity(), (_source(pick), path, found))
+            if source == _source(pick):
+                self._fill(path, pick, found, live)
+            else:
+                self.problems.append(
+                    f"{show(path)} and {show(other)} are one tensor here, but were saved as two. "
+                    "Untie them, or leave one out with exclude=[...]."
+                )
+        if not isinstance(live, np.ndarray) or can_share(live):
+            return lambda: live
+
+        def copy_back() -> Any:
+            if not live.flags.writeable:
+                return found.local.numpy()
+            np.copyto(live, found.local.numpy())
+            return live
+
+        return copy_back
+
+    def like(self, path: Path, pick: Pick, live: Any, layout: Layout | None, device: torch.device) -> Callable[[], Any]:
+        """A tensor for a load_state_dict. It is `live`, which may be None, only where that saves memory."""
+        assert isinstance(pick.entry, Tensor)
+        found = None if live is None else spread(live, layout)
+        if found is not None and found.layout is None and not found.boxes:
+            found = None  # An empty tensor stands in for one that will grow.
+        request = _Request(path, pick, live, found, device)
+        if found is None or self._fits(path, pick.entry, found):
+            self._requests.append(request)
+        return lambda: request.value
+
+    def allocate(self, distributed: bool) -> None:
+        """Serves the calls of `like`, now that all tensors that must be restored in place are known."""
+        new: dict[Hashable, list[_Request]] = {}
+        for request in self._requests:
+            found, source = request.found, _source(request.pick)
+            taken = found and self._taken.get(found.identity())
+            large = found and (found.layout or found.local.nbytes >= REPLICATED_FROM)
+            writable = not isinstance(request.live, np.ndarray) or can_share(request.live)
+            if found and writable and (taken[0] == source if taken else large):
+                self._fill(request.path, request.pick, found, request.live)
+                request.value = request.live
+            else:
+                new.setdefault(source, []).append(request)
+        firsts = [requests[0] for source, requests in new.items() if source not in self._given]
+        need = sum(_tensor(request).nbytes for request in firsts if request.device.type == "cpu" and not request.found)
+        free = memory.headroom() if need > REPLICATED_FROM else {}
+        remedy = "Restore into live tensors, or choose entries with only=[...]."
+        memory.require(dict.fromkeys(free, need), free, "Loading", remedy)
+        for request in firsts:
+            if distributed and request.found is None and _tensor(request).scope == "sharded":
+                self.problems.append(
+                    f"{show(request.path)} was saved sharded, and no live tensor shows how to shard it now. "
+                    "Create it before restoring."
+                )
+            with naming(request.path):
+                value = _new(request, self._new_dtype)
+                self._fill(request.path, request.pick, spread(value, request.found and request.found.layout), value)
+        for source, requests in new.items():
+            for request in requests:
+                request.value = _as_form(self._given[source], _tensor(request))
+
+    def _fill(self, path: Path, pick: Pick, found: Spread, value: Any) -> None:
+        assert isinstance(pick.entry, Tensor)
+        self._given.setdefault(_source(pick), value.tensor if isinstance(value, Placed) else value)
+        if found.identity() in self._taken:
+            return
+        self._taken[found.identity()] = (_source(pick), path, found)
+        for box, view in zip(found.boxes, found.views, strict=True):
+            self.wants.append(Want(pick.at, pick.holder, box, self._sink(box, view, DTYPES[pick.entry.dtype])))
+
+    def _sink(self, whole: Box, view: torch.Tensor, dtype: torch.dtype) -> Callable[[Box, NDArray[Any]], None]:
+        device = seam.device_of(view)
+        if view.dtype == dtype and not view.is_conj() and not view.is_neg():
+            view, dtype = bits(view), CARRIERS[dtype.itemsize]
+            if device is None and view.device.type == "cpu":
+                return functools.partial(fill, whole, view.numpy(), None)
+        if device is not None:
+            self._devices.add(device)
+
+        @torch.inference_mode()
+        def sink(box: Box, elements: NDArray[Any]) -> None:
+            destination = view[box.slices_in(whole)]
+            if device is None:
+                destination.copy_(torch.from_numpy(np.array(elements)).view(dtype))
+            else:
+                self._uploaders[device].put(destination, elements, dtype)
+
+        return sink
+
+    def fill_by(self, read: Callable[[], None]) -> None:
+        """Calls `read`, which feeds the sinks of `wants`, and returns once the data has arrived on every device."""
+        with contextlib.ExitStack() as stack:
+            for device in self._devices:
+                self._uploaders[device] = stack.enter_context(contextlib.closing(Uploader(device)))
+            read()
+        # Autograd and caches cannot see a write that went through NumPy.
+        torch.autograd.graph.increment_version([found.local for _, _, found in self._taken.values()])
+
+
+def _tensor(request: _Request) -> Tensor:
+    assert isinstance(request.pick.entry, Tensor)
+    return request.pick.entry
+
+
+def _new(request: _Request, new_dtype: NewDtype) -> Any:
+    if request.found is not None and isinstance(request.live, torch.Tensor):
+        return torch.zeros_like(request.live)
+    entry = _tensor(request)
+    dtype = request.found.dtype if request.found else new_dtype(entry)
+    return torch.empty(entry.shape, dtype=DTYPES[dtype], device=request.device)
+
+
+def _as_form(value: Any, entry: Tensor) -> Any:
+    if isinstance(value, np.ndarray):
+        return value if entry.form == "numpy" else torch.from_numpy(value)
+    if entry.form == "numpy":
+        return value.detach().cpu().numpy()
+    if entry.form == "parameter":
+        return value if isinstance(value, torch.nn.Parameter) else torch.nn.Parameter(value, entry.role != "frozen")
+    if value.requires_grad != (entry.form == "requires_grad"):
+        return value.detach().requires_grad_(entry.form == "requires_grad")
+    return value
+
+
+def device_like(saved: str) -> torch.device:
+    """The current device of the kind that a tensor was saved from, if there is one here."""
+    accelerator = torch.accelerator.current_accelerator(True) if saved != "cpu" else None
+    return torch.device(saved if accelerator and accelerator.type == saved else "cpu")

@@ -1,0 +1,153 @@
+"""What the nodes of a state are: plain values, the containers that are opened, and stateful objects."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..format.dtypes import ITEM_SIZE
+from ..format.errors import UnsupportedValueError
+from ..format.values import FACTORIES, MAX_DEPTH, Kind, Values, factory_name
+from . import private, randomness
+from .shards import DTYPES, Placed, bits, is_dense, is_dtensor, spread
+
+ABSENT: Any = object()  # Where the live state has nothing, not even None.
+_OPEN_UP_TO = 1000  # A larger dict of plain values is one entry.
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_ALL_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+
+
+def _split_tensor(tensor: torch.Tensor) -> list[Any]:
+    if not is_dense(tensor) or is_dtensor(tensor) or tensor.requires_grad or tensor.device.type != "cpu":
+        raise UnsupportedValueError("a tensor of this kind can only be stored in a dict, list, tuple or deque")
+    found = spread(tensor)
+    return [found.dtype, list(found.shape), bits(found.local.resolve_conj().resolve_neg()).numpy().tobytes()]
+
+
+def _join_tensor(parts: list[Any]) -> torch.Tensor:
+    name, shape, data = parts
+    if math.prod(shape) * ITEM_SIZE[name] != len(data):
+        raise ValueError("a tensor's bytes do not fit its shape")
+    tensor = torch.empty(shape, dtype=DTYPES[name], device="cpu")
+    bits(tensor).numpy().reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+    return tensor
+
+
+VALUES = Values(
+    [
+        Kind("torch.dtype", torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), _ALL_DTYPES.__getitem__),
+        Kind("torch.device", torch.device, str, torch.device),
+        Kind("torch.Size", torch.Size, list, torch.Size),
+        Kind("torch.Tensor", torch.Tensor, _split_tensor, _join_tensor),
+        *randomness.KINDS,
+    ]
+)
+
+
+class Parts:
+    """Several modules, or several optimizers, that are parts of one: the pipeline stages that one rank holds."""
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self.parts = tuple(parts)
+
+    def __repr__(self) -> str:
+        return f"Parts({list(self.parts)})"
+
+
+class Opened(NamedTuple):
+    type: str
+    items: dict[Any, Any]
+    detail: str | int | None = None
+
+
+def is_stateful(value: object) -> bool:
+    if isinstance(value, Parts):
+        return True
+    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")) or (
+        hasattr(value, "__dict__")
+        and not isinstance(value, type | torch.Tensor)
+        and all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    )
+
+
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """The contents of one of the Python containers that may hold tensors."""
+    if type(value) in (dict, OrderedDict, defaultdict, Counter):
+        return dict(value)
+    return dict(enumerate(value)) if type(value) in (list, tuple, deque) else None
+
+
+def holds_live(value: Any, depth: int = 0) -> bool:
+    """Whether there is anything in it that is restored in place."""
+    if type(value) in _SCALARS:
+        return False
+    if type(value) in (dict, OrderedDict, defaultdict, Counter, list, tuple, deque):
+        if depth > MAX_DEPTH:
+            raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        items = value.values() if isinstance(value, dict) else value
+        return not _SCALARS.issuperset(map(type, items)) and any(holds_live(item, depth + 1) for item in items)
+    tensor = isinstance(value, torch.Tensor | Placed) or is_dense(value)
+    return tensor or type(value) in randomness.GENERATORS or is_stateful(value)
+
+
+def open_up(value: Any) -> Opened | None:
+    """None for what is stored as one value."""
+    if isinstance(value, torch.Tensor):
+        return _open_tensor(value)
+    if not ((isinstance(value, dict) and len(value) <= _OPEN_UP_TO) or holds_live(value)):
+        return None
+    if (items := items_of(value)) is None:
+        return None
+    detail = factory_name(value) if isinstance(value, defaultdict) else getattr(value, "maxlen", None)
+    return Opened(type(value).__name__, items, detail)
+
+
+def _open_tensor(tensor: torch.Tensor) -> Opened:
+    if tensor.layout == torch.sparse_coo and not is_dtensor(tensor):
+        indices, values = private.sparse_parts(tensor.detach())
+        parts = {"indices": indices, "values": values, "size": tensor.shape, "is_coalesced": tensor.is_coalesced()}
+        return Opened("sparse_coo", parts)
+    if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
+        if tensor.qscheme() == torch.per_tensor_affine:
+            grid: tuple[Any, ...] = (tensor.q_scale(), tensor.q_zero_point(), None)
+        else:
+            grid = (tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis())
+        names = ("integers", "scale", "zero_point", "axis")
+        return Opened("quantized", dict(zip(names, (tensor.int_repr(), *grid), strict=True)))
+    raise UnsupportedValueError(f"a tensor of {tensor.dtype} with layout {tensor.layout} cannot be stored")
+
+
+# Each takes the items and the detail.
+BUILDERS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
+    "dict": lambda items, _: items,
+    "OrderedDict": lambda items, _: OrderedDict(items),
+    "Counter": lambda items, _: Counter(items),
+    "defaultdict": lambda items, factory: defaultdict(FACTORIES.get(factory), items),
+    "list": lambda items, _: list(items.values()),
+    "tuple": lambda items, _: tuple(items.values()),
+    "deque": lambda items, maxlen: deque(items.values(), maxlen),
+    "sparse_coo": lambda items, _: torch.sparse_coo_tensor(**items, check_invariants=True),
+    "quantized": lambda items, _: private.quantized(**items),
+}
+
+
+def refill(live: Any, value: Any) -> Any:
+    """Puts `value`'s contents into `live` where that can be done, since the user may hold a reference to it."""
+    if type(live) is not type(value):
+        return value
+    if type(live) in randomness.GENERATORS:
+        randomness.copy_generator(live, value)
+    elif type(live) in (dict, OrderedDict, defaultdict, Counter, set):
+        live.clear()
+        live.update(value)
+    elif type(live) in (list, bytearray) or (type(live) is deque and live.maxlen == value.maxlen):
+        live.clear()
+        live.extend(value)
+    else:
+        return value
+    return live

@@ -1,0 +1,183 @@
+"""The storage interface, with the deadlines, retries and error messages that all backends share."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import logging
+import random
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from ..format.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CheckpointTimeoutError,
+    StorageAccessError,
+    StorageError,
+)
+from ..format.text import printable
+
+T = TypeVar("T")
+Block = bytes | memoryview
+# A source is called again when a file has to start over. A block is not used after the next one is asked for.
+Blocks = Callable[[], AsyncGenerator[Block, None]]
+
+RETRY_SECONDS = 60.0
+FIRST_CONTACT_SECONDS = 3.0  # Storage that has never answered is more likely mistyped than down.
+_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_LASTING_CODES = (*_FULL, errno.EROFS, errno.EINVAL, errno.EFBIG, errno.ENAMETOOLONG, errno.ELOOP)
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|sas|connection_string|auth", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"(?<=://)[^/]*(?=@)|(?<=\?)\w+=.*")
+
+log = logging.getLogger("streamckpt")
+
+
+def redact(url: str) -> str:
+    return printable(_SECRET_IN_URL.sub("***", url))
+
+
+def _secrets(options: Mapping[str, Any], secret: bool = False) -> list[str]:
+    found = []
+    for name, value in options.items():
+        hidden = secret or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, Mapping):
+            found += _secrets(value, hidden)
+        elif hidden and isinstance(value, str):
+            found.append(value)
+    return found
+
+
+class Storage(ABC):
+    """The files below one URL. Keys are relative, use `/`, and are never patterns."""
+
+    _ACCESS_ADVICE = "Check the credentials and storage_options, and that they allow this."
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        self.url = url if url == "/" or url.endswith("://") else url.rstrip("/") or "/"
+        self.timeout = timeout
+        in_url = [part for found in _SECRET_IN_URL.findall(url) for part in (found, found.partition(":")[2])]
+        self._secrets = [secret for secret in _secrets(options) + in_url if len(secret) > 3]
+        self._reached = False
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url.removesuffix('/')}/{key}" if key else self.url
+
+    def show(self, key: str = "") -> str:
+        """For messages: without credentials or control characters."""
+        return redact(self.url).removesuffix("/") + "/" + printable(key) if key else redact(self.url)
+
+    async def read(self, key: str, start: int, stop: int) -> bytes:
+        """Bytes [start, stop), or fewer where the file ends earlier."""
+        return await self._request("read", key, lambda: self._read(key, start, stop)) if stop > start else b""
+
+    async def put(self, key: str, data: bytes, *, exclusive: bool = False) -> None:
+        """Writes a small file durably and at once. With `exclusive`, its data must be unique to this writer."""
+        try:
+            await self._request("write", key, lambda: self._put(key, data, exclusive))
+        except CheckpointExistsError:
+            # A retry conflicts with its own first try, if only the reply to that was lost.
+            if await self.read(key, 0, len(data) + 1) != data:
+                raise
+
+    async def stream(self, key: str, source: Blocks) -> None:
+        """Writes a large file durably. A failure leaves no part of it behind, if storage still answers."""
+
+        async def attempt() -> None:
+            async with asyncio.timeout(self.timeout) as deadline, contextlib.aclosing(source()) as blocks:
+
+                async def paced() -> AsyncIterator[Block]:
+                    async for block in blocks:
+                        deadline.reschedule(asyncio.get_running_loop().time() + self.timeout)
+                        yield block
+
+                await self._stream(key, paced())
+
+        await self._request("write", key, attempt, deadline=False)
+
+    async def list(self, folder: str = "") -> list[str]:
+        """The sorted names of the files and folders in a folder, never from a cache. A missing folder is empty."""
+        return sorted(await self._request("list", folder, lambda: self._list(folder)))
+
+    async def delete(self, key: str) -> None:
+        """Removes a file, if it is there, and its folder if that is left empty and is not the root."""
+        with contextlib.suppress(CheckpointNotFoundError):
+            await self._request("delete", key, lambda: self._delete(key))
+
+    async def close(self) -> None:  # noqa: B027
+        """Releases connections."""
+
+    async def _request(self, verb: str, key: str, call: Callable[[], Awaitable[T]], *, deadline: bool = True) -> T:
+        give_up, pause = None, 0.05
+        while True:
+            try:
+                async with asyncio.timeout(self.timeout if deadline else None):
+                    result = await call()
+                self._reached = True
+                return result
+            except CheckpointError:
+                raise
+            except Exception as error:
+                ours = isinstance(error, TimeoutError) and isinstance(error.__cause__, asyncio.CancelledError)
+                patience = min(RETRY_SECONDS if self._reached else FIRST_CONTACT_SECONDS, self.timeout / 2)
+                give_up = give_up or time.monotonic() + patience
+                if ours or not self._is_passing(error) or time.monotonic() + pause > give_up:
+                    # Tracebacks print the cause, so one that holds a credential is left out.
+                    raise self._explain(verb, key, error, ours) from (None if self._leaks(error) else error)
+                log.debug("retrying to %s %s: %s", verb, self.show(key), self._describe(error))
+            # The global generator is part of the user's state.
+            await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            pause = min(pause * 2, 8.0)
+
+    def _is_passing(self, error: Exception) -> bool:
+        return isinstance(error, OSError) and not isinstance(error, _LASTING) and error.errno not in _LASTING_CODES
+
+    def _leaks(self, error: BaseException | None) -> bool:
+        if error is None:
+            return False
+        return any(secret in str(error) for secret in self._secrets) or self._leaks(
+            error.__cause__ or error.__context__
+        )
+
+    def _describe(self, error: Exception) -> str:
+        text = f"{type(error).__name__}: {error}"
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return printable(text)
+
+    def _explain(self, verb: str, key: str, error: Exception, timed_out: bool) -> CheckpointError:
+        what = f"Could not {verb} {self.show(key)}"
+        if timed_out:
+            return CheckpointTimeoutError(f"{what}: no answer in {self.timeout:g} s.\nCheck the storage.")
+        what += f" ({self._describe(error)}).\n"
+        code = getattr(error, "errno", None)
+        if isinstance(error, FileNotFoundError):
+            return CheckpointNotFoundError(what + "Check the URL. A bucket must be created first.")
+        if isinstance(error, FileExistsError):
+            return CheckpointExistsError(what + "Another writer made it first.")
+        if isinstance(error, PermissionError) or code == errno.EROFS:
+            return StorageAccessError(what + self._ACCESS_ADVICE)
+        if code in _FULL:
+            return StorageError(what + "Free some space. Earlier checkpoints are unharmed.")
+        return StorageError(what + "Check the URL, and that the storage is up.")
+
+    @abstractmethod
+    async def _read(self, key: str, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
+    async def _put(self, key: str, data: bytes, exclusive: bool) -> None: ...
+
+    @abstractmethod
+    async def _stream(self, key: str, blocks: AsyncIterator[Block]) -> None: ...
+
+    @abstractmethod
+    async def _list(self, folder: str) -> set[str]: ...
+
+    @abstractmethod
+    async def _delete(self, key: str) -> None: ...

@@ -1,0 +1,90 @@
+"""Any other fsspec backend, through its blocking methods. It needs no rename, copy or append."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import posixpath
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from ..format.errors import MissingExtraError, UsageError
+from .base import Block, Storage
+
+T = TypeVar("T")
+
+
+class GenericStorage(Storage):
+    def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
+        super().__init__(url, options, timeout)
+        try:
+            self._fs, root = fsspec.core.url_to_fs(self.url, **options | {"skip_instance_cache": True})
+        except ImportError as error:
+            raise MissingExtraError(f"{self.show()} needs a package that is not installed.\n{error}") from error
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"fsspec cannot open {self.show()} ({self._describe(error)}).\nCheck the URL and storage_options."
+            ) from None
+        except Exception as error:
+            raise self._explain("open", "", error, timed_out=False) from None
+        self._root = root.rstrip("/")
+        # The blocking backends (FTP, SFTP) mostly share one connection that is not safe for threads.
+        self._turns = asyncio.Semaphore(16 if self._fs.async_impl else 1)
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{key}" if key else self._root
+
+    async def _run(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        async with self._turns:
+            self._fs.invalidate_cache()  # A cached listing hides what other ranks wrote.
+            self._fs.dircache.clear()
+            return await asyncio.to_thread(call, *arguments, **keywords)
+
+    async def _read(self, key: str, start: int, stop: int) -> bytes:
+        return bytes(await self._run(self._fs.cat_file, self._path(key), start=start, end=stop))
+
+    async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
+        path = await self._prepare(key)
+        if exclusive and await self._run(self._fs.exists, path):
+            raise FileExistsError("the file exists")
+        create = exclusive and "mode" in inspect.signature(self._fs.pipe_file).parameters
+        await self._run(self._fs.pipe_file, path, data, **({"mode": "create"} if create else {}))
+
+    async def _stream(self, key: str, blocks: AsyncIterator[Block]) -> None:
+        file = await self._run(self._fs.open, await self._prepare(key), "wb")
+        try:
+            async for block in blocks:
+                await self._run(file.write, bytes(block))
+            await self._run(file.close)
+        except BaseException:
+            # Closing publishes what was written, and so would the garbage collector later. So close, then delete.
+            async with asyncio.timeout(self.timeout):
+                with contextlib.suppress(Exception):
+                    await self._run(file.close)
+                with contextlib.suppress(Exception):
+                    await self._delete(key)
+            raise
+
+    async def _prepare(self, key: str) -> str:
+        path = self._path(key)
+        with contextlib.suppress(FileExistsError, NotImplementedError):
+            await self._run(self._fs.makedirs, posixpath.dirname(path), exist_ok=True)
+        return path
+
+    async def _list(self, folder: str) -> set[str]:
+        path = self._path(folder)
+        try:
+            found = await self._run(self._fs.ls, path, detail=False)
+        except FileNotFoundError:
+            return set()
+        return {posixpath.basename(name.rstrip("/")) for name in found if name.strip("/") != path.strip("/")}
+
+    async def _delete(self, key: str) -> None:
+        await self._run(self._fs.rm_file, self._path(key))
+        folder = posixpath.dirname(key)
+        if folder and not await self._list(folder):
+            with contextlib.suppress(OSError, NotImplementedError):
+                await self._run(self._fs.rmdir, self._path(folder))

@@ -1,0 +1,165 @@
+"""S3 and its look-alikes. s3fs turns `storage_options` into a client; the requests and their retries are ours.
+
+s3fs's own file methods will not do: they publish a truncated object after an error, send one part at a time, answer
+from a listing cache, and treat brackets in a name as a pattern.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import botocore.exceptions as boto
+from s3fs import S3FileSystem
+
+from ..format.errors import CheckpointError, CheckpointNotFoundError, UsageError
+from .base import Block, Storage
+
+PART_SIZE = 16 << 20  # An upload has at most 10,000 parts, so a file has at most 156 GiB.
+PARTS_IN_FLIGHT = 4
+_ABORT_SECONDS = 10
+_NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError, OSError)
+_BUSY = {"SlowDown", "RequestTimeout", "InternalError", "ConditionalRequestConflict", "XAmzContentSHA256Mismatch"}
+_NO_CREDENTIALS = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ProfileNotFound)
+
+
+def _code(error: BaseException) -> tuple[str, int]:
+    reply = getattr(error.__cause__, "response", None) or {}
+    return reply.get("Error", {}).get("Code", ""), reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+class S3Storage(Storage):
+    def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
+        super().__init__(url, options, timeout)
+        config = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
+        own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
+        self._fs = S3FileSystem(**options | own)
+        self._fs.retries = 1
+        self._bucket, key, _ = self._fs.split_path(self.url)
+        if not self._bucket or "@" in self._bucket:
+            raise UsageError(f"{self.show()} is not s3://bucket/prefix. Credentials go in storage_options.")
+        self._prefix = f"{key}/" if key else ""
+
+    def _is_passing(self, error: Exception) -> bool:
+        code, status = _code(error)
+        if status:
+            return code in _BUSY or status in (408, 429) or (status >= 500 and status != 501)
+        return isinstance(error, _NETWORK) and not isinstance(error, PermissionError | FileExistsError)
+
+    async def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return await self._fs._call_s3(method, self._fs.s3_additional_kwargs, Bucket=self._bucket, **arguments)
+        except _NO_CREDENTIALS as error:
+            raise PermissionError(str(error)) from None
+        except OSError as error:
+            if _code(error)[1] in (401, 403):
+                raise PermissionError(f"{_code(error)[0]}: {error}") from error.__cause__
+            raise
+
+    async def _read(self, key: str, start: int, stop: int) -> bytes:
+        try:
+            reply = await self._call(
+                "get_object", Key=self._prefix + key, Range=f"bytes={start}-{stop - 1}", **self._fs.req_kw
+            )
+        except OSError as error:
+            if _code(error)[1] == 416:  # The range begins past the end.
+                return b""
+            raise
+        with contextlib.closing(reply["Body"]) as body:
+            data: bytes = await body.read()
+        return data
+
+    async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
+        try:
+            await self._call(
+                "put_object", Key=self._prefix + key, Body=data, **({"IfNoneMatch": "*"} if exclusive else {})
+            )
+        except OSError as error:
+            status = _code(error)[1]
+            if status == 412 or (exclusive and status == 501 and await self._exists(key)):
+                raise FileExistsError("the object exists") from error.__cause__
+            if not (exclusive and status == 501):
+                raise
+            await self._put(key, data, False)  # This server has no conditional writes.
+
+    async def _exists(self, key: str) -> bool:
+        folder, _, name = key.rpartition("/")
+        return name in await self._list(folder)
+
+    async def _stream(self, key: str, blocks: AsyncIterator[Block]) -> None:
+        parts = _parts(blocks)
+        first = await anext(parts, b"")
+        if len(first) < PART_SIZE:
+            await self.put(key, first)
+            return
+        reply = await self._request("write", key, lambda: self._call("create_multipart_upload", Key=self._prefix + key))
+        upload = {"Key": self._prefix + key, "UploadId": reply["UploadId"]}
+        sends = [asyncio.create_task(self._send(key, upload, 1, first))]
+        del first
+        try:
+            flying = set(sends)
+            async for part in parts:
+                sends.append(asyncio.create_task(self._send(key, upload, len(sends) + 1, part)))
+                flying.add(sends[-1])
+                if len(flying) >= PARTS_IN_FLIGHT:
+                    landed, flying = await asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.gather(*landed)
+            sent = {"Parts": await asyncio.gather(*sends)}
+            await self._request(
+                "write", key, lambda: self._call("complete_multipart_upload", MultipartUpload=sent, **upload)
+            )
+        except BaseException as error:
+            for send in sends:
+                send.cancel()
+            await asyncio.gather(*sends, return_exceptions=True)
+            with contextlib.suppress(CheckpointError, TimeoutError):
+                async with asyncio.timeout(_ABORT_SECONDS):
+                    await self._request("abort", key, lambda: self._call("abort_multipart_upload", **upload))
+            if isinstance(error, CheckpointNotFoundError):
+                # The upload is gone: the server restarted, or completed it and the reply was lost. Start over.
+                raise ConnectionError("the server no longer knows the upload") from None
+            raise
+
+    async def _send(self, key: str, upload: dict[str, str], number: int, data: bytes) -> dict[str, Any]:
+        reply = await self._request(
+            "write", key, lambda: self._call("upload_part", PartNumber=number, Body=data, **upload)
+        )
+        return {"PartNumber": number, "ETag": reply["ETag"]}
+
+    async def _list(self, folder: str) -> set[str]:
+        prefix = self._prefix + (f"{folder}/" if folder else "")
+        keys: list[str] = []
+        page: dict[str, str] = {}
+        while True:
+            reply = await self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **page, **self._fs.req_kw)
+            keys += [item["Key"] for item in reply.get("Contents", ())]
+            keys += [item["Prefix"][:-1] for item in reply.get("CommonPrefixes", ())]
+            if not reply.get("IsTruncated"):
+                return {key[len(prefix) :] for key in keys} - {""}
+            page = {"ContinuationToken": reply["NextContinuationToken"]}
+
+    async def _delete(self, key: str) -> None:
+        await self._call("delete_object", Key=self._prefix + key)
+
+    async def close(self) -> None:
+        if self._fs._s3 is not None:
+            await self._fs._s3creator.__aexit__(None, None, None)
+
+
+async def _parts(blocks: AsyncIterator[Block]) -> AsyncIterator[bytes]:
+    """Parts of exactly one size but for the last, which some servers insist on."""
+    held: list[bytes] = []
+    room = PART_SIZE
+    async for block in blocks:
+        rest = memoryview(block)
+        while rest:
+            held.append(bytes(rest[:room]))
+            rest, room = rest[room:], room - len(held[-1])
+            if not room:
+                part, held, room = b"".join(held), [], PART_SIZE
+                yield part
+    if held:
+        yield b"".join(held)
