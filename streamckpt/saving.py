@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from .engine import run
@@ -30,6 +31,18 @@ from .state.staging import Stager
 from .storage import StorageOptions, Url
 
 Compression = Literal["auto", "none"]
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A save makes thousands of short-lived objects, and would set off a collection while training waits."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Job:
@@ -79,6 +92,7 @@ class Job:
     def has_failed(self) -> bool:
         return self.pending is not None and self.pending._has_unreported_failure()
 
+    @_without_collector()
     def save(
         self, state: Mapping[Any, Any], step: int, metrics: MetricsLike, position: Callable[[], Position | None]
     ) -> SaveHandle:

@@ -19,7 +19,7 @@ INTERNAL = (RANDOM, DATA)
 
 def component(key: object, values: Values = PLAIN) -> str:
     """A string key stands for itself. Any other key is `#` and its typed JSON."""
-    if type(key) is str and not key.startswith("#") and is_utf8(key):
+    if type(key) is str and key[:1] != "#" and (key.isascii() or is_utf8(key)):
         return key
     return "#" + values.dumps(key).decode()
 

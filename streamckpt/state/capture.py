@@ -13,9 +13,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ..engine.plan import Boxes, Held
-from ..format.dtypes import ITEM_SIZE
 from ..format.entries import Container, Entry, Link, Module, Omitted, Optimizer, Role, Scope, Slot, Tensor, Value
-from ..format.errors import UnsupportedValueError, one_of
+from ..format.errors import CheckpointError, UnsupportedValueError, one_of
 from ..format.names import DATA, RANDOM, Path, Patterns, component, show
 from ..format.text import name_size
 from ..format.values import MAX_DEPTH
@@ -101,24 +100,27 @@ class _Walker:
         self.ties: dict[Hashable, list[tuple[int, Spread, bool]]] = {}
         self.fenced: set[Hashable] = set()  # The parameters that change only in an optimizer's step.
         self.value_bytes = 0
+        self.has_patterns = bool(selection.exclude or selection.per_rank)
+        self.spreads: dict[int, Spread] = {}  # By id. Only parameters are looked up, and those outlive the walk.
 
     def children(self, path: Path, items: Mapping[Any, Any], context: _Context) -> None:
         for key, item in items.items():
             self.visit((*path, component(key, VALUES)), item, context)
 
     def keys(self, path: Path, items: Mapping[Any, Any]) -> tuple[str, ...]:
-        keys = (component(key, VALUES) for key in items)
-        return tuple(key for key in keys if not self.selection.exclude.match((*path, key)))
+        keys, exclude = [component(key, VALUES) for key in items], self.selection.exclude
+        return tuple([key for key in keys if not exclude.match((*path, key))] if exclude.patterns else keys)
 
     def visit(self, path: Path, value: Any, context: _Context) -> None:
-        if self.selection.exclude.match(path):
-            return
-        with naming(path):
+        if self.has_patterns:
+            if self.selection.exclude.match(path):
+                return
+            if self.selection.per_rank.match(path):
+                context = context._replace(pinned=True)
+        try:
             if len(path) > MAX_DEPTH:
                 raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
             refuse_half_restored(path, (value,))
-            if self.selection.per_rank.match(path):
-                context = context._replace(pinned=True)
             if is_dense(value):
                 self.tensor(path, value, context)
             elif is_stateful(value):
@@ -132,6 +134,9 @@ class _Walker:
             else:
                 generator = type(value) in randomness.GENERATORS
                 self.value(path, value, context._replace(role="random") if generator else context)
+        except CheckpointError:
+            with naming(path):  # Only now, since this runs for every entry while training waits.
+                raise
 
     def value(self, path: Path, value: Any, context: _Context) -> None:
         text = VALUES.dumps(value)
@@ -145,9 +150,10 @@ class _Walker:
         self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
 
     def tensor(self, path: Path, value: Any, context: _Context) -> None:
-        found = spread(value, self.live.layout(path, value))
-        role, scope, form = context.role, _scope(value, found, context), _form(value, context)
-        if isinstance(value, torch.nn.Parameter) and role in ("", "buffer"):
+        found = self.spreads[id(value)] = spread(value, self.live.layout(path, value))
+        role, form = context.role, _form(value)
+        scope = _scope(found, context.pinned, context.replicated or form == "parameter")
+        if form == "parameter" and role in ("", "buffer"):
             role = "trainable" if value.requires_grad else "frozen"
         self.ties.setdefault(found.identity(), []).append((len(self.entries), found, context.deferred))
         self.entries.append(
@@ -157,8 +163,8 @@ class _Walker:
                 shape=found.shape,
                 scope=scope,
                 role=role,
-                form=form,
-                device=found.local.device.type,
+                form="tensor" if context.role and form != "numpy" else form,  # As a module's state dict has it.
+                device=found.device,
                 stateful=context.stateful,
             )
         )
@@ -199,7 +205,7 @@ class _Walker:
                         self.entries.append(Omitted(path=full))
                         continue
                     self.selection.trained.add(full)
-                self.visit(full, value, context._replace(role=role, replicated=role != "buffer"))
+                self.visit(full, value, _Context(role, role != "buffer", context.pinned))
 
     def optimizer(self, path: Path, views: list[OptimizerView], context: _Context) -> None:
         extras = views[0].extras
@@ -216,7 +222,7 @@ class _Walker:
                     if self.live.has_modules:  # Nothing else would store it: an fp32 copy, or a parameter of the loss.
                         self.visit((*path, PARAMS, *members[0].path), param.tensor, own._replace(deferred=False))
                 for member in members:
-                    part = spread(member_part(member, param.tensor))
+                    part = self.spreads.get(id(param.tensor)) or spread(member_part(member, param.tensor))
                     if safe and self.selection.overlap == "all":
                         self.fenced.add(part.identity())
                     slot = Slot(
@@ -226,7 +232,7 @@ class _Walker:
                         settings=groups + param.group,
                         dtype=part.dtype,
                         shape=part.shape,
-                        device=part.local.device.type,
+                        device=part.device,
                     )
                     # A rank that holds none of a parameter may or may not be counting its steps.
                     idle = member.layout and not part.boxes and math.prod(part.shape)
@@ -249,39 +255,35 @@ class _Walker:
             self.visit((*slot.path, component(key, VALUES)), part, context)
 
     def finish(self) -> Captured:
-        held = [Held(entry) for entry in self.entries]
+        held = list(map(Held, self.entries))
         table: dict[tuple[Any, Boxes], int] = {}
         sources = {}
         for identity, tied in self.ties.items():
-            at, found, _ = min(tied, key=lambda use: _precedence(self.entries[use[0]])) if len(tied) > 1 else tied[0]
-            for other, _, _ in tied:
-                if other != at:
-                    entry = self.entries[other]
-                    held[other] = Held(Link(path=entry.path, target=self.entries[at].path, stateful=entry.stateful))
+            if len(tied) > 1:
+                tied.sort(key=lambda use: _precedence(self.entries[use[0]]))
+            at, found, deferred = tied[0]
+            for other, _, also_deferred in tied[1:]:
+                entry = self.entries[other]
+                held[other] = Held(Link(path=entry.path, target=self.entries[at].path, stateful=entry.stateful))
+                deferred &= also_deferred  # State that is also reachable some other way may be changed that way.
             held[at] = Held(self.entries[at], table.setdefault((found.shape, found.boxes), len(table)), found.known)
-            # State that is also reachable some other way may be changed that way.
-            deferred = all(use[2] for use in tied) or identity in self.fenced
+            deferred |= identity in self.fenced
             sources[at] = Source(found.views, deferred and found.local.nbytes >= DEFERRED_FROM)
         return Captured(held, [boxes for _, boxes in table], sources, self.values)
 
 
-def _scope(value: Any, found: Spread, context: _Context) -> Scope:
+def _scope(found: Spread, pinned: bool, replicated: bool) -> Scope:
     if found.layout is not None:
         return "sharded"
-    if context.pinned:
-        return "pinned"
-    large = math.prod(found.shape) * ITEM_SIZE[found.dtype] >= REPLICATED_FROM
-    return "replicated" if large or context.replicated or isinstance(value, torch.nn.Parameter) else "per_rank"
+    return "pinned" if pinned else "replicated" if replicated or found.local.nbytes >= REPLICATED_FROM else "per_rank"
 
 
-def _form(value: Any, context: _Context) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:
-    if isinstance(value, np.ndarray):
-        return "numpy"
-    if context.role or not isinstance(value, torch.Tensor):  # A module's state dict holds plain tensors.
-        return "tensor"
-    return (
-        "parameter" if isinstance(value, torch.nn.Parameter) else "requires_grad" if value.requires_grad else "tensor"
-    )
+def _form(value: Any) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:
+    if not isinstance(value, torch.Tensor):
+        return "numpy" if isinstance(value, np.ndarray) else "tensor"
+    if type(value) is not torch.Tensor and isinstance(value, torch.nn.Parameter):
+        return "parameter"
+    return "requires_grad" if value.requires_grad else "tensor"
 
 
 def _precedence(entry: Entry) -> tuple[bool, bool]:

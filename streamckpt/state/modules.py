@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from ..format.names import Path, component, starts_with
 from . import private
 from .layout import Layout
 
+_PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Their parameters look like ordinary ones, but each rank holds only a part.
 _NOT_UNDERSTOOD = {
     "FullyShardedDataParallel",
@@ -45,8 +48,7 @@ class Member(NamedTuple):
 
 
 def _is_wrapper_link(parent: nn.Module, name: str) -> bool:
-    parallel = isinstance(parent, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return name in private.WRAPPED or (parallel and name == "module")
+    return name in private.WRAPPED or (name == "module" and isinstance(parent, _PARALLEL))
 
 
 def walk(module: nn.Module, key: str = "", path: Path = ()) -> Iterator[tuple[nn.Module, str, Path]]:
@@ -65,8 +67,10 @@ class ModuleView:
         self.module = module
         self._found = found = list(walk(module))
         self.submodules = [sub for sub, _, _ in found]
-        for sub in {type(sub): sub for sub in self.submodules}.values():
+        kinds = {type(sub): sub for sub in self.submodules}
+        for sub in kinds.values():
             refuse_unknown_wrapper(sub)
+        self._pretrained = {kind for kind, sub in kinds.items() if private.is_a(sub, *_PRETRAINED)}
         # Parameters are read after this call, in which FSDP2 puts its sharded ones back.
         plain = type(module).state_dict is nn.Module.state_dict
         self._raw = module.state_dict(keep_vars=True) if plain else module.state_dict()
@@ -92,8 +96,7 @@ class ModuleView:
         """What from_pretrained needs beside the weights, for each outermost Hugging Face model in it."""
         found: dict[Path, tuple[str, str | None]] = {}
         for sub, _, path in self._found:
-            pretrained = private.is_a(sub, "transformers.modeling_utils", "PreTrainedModel")
-            if pretrained and not any(starts_with(path, outer) for outer in found):
+            if type(sub) in self._pretrained and not any(starts_with(path, outer) for outer in found):
                 # A config that JSON cannot hold is no reason to go without a checkpoint.
                 with contextlib.suppress(TypeError, ValueError):
                     found[path] = _config_of(sub)
@@ -112,10 +115,17 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, sharded))
 
 
+_configs: weakref.WeakKeyDictionary[nn.Module, tuple[str, tuple[str, str | None]]] = weakref.WeakKeyDictionary()
+
+
 def _config_of(model: Any) -> tuple[str, str | None]:
-    config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
     generation = getattr(model, "generation_config", None)
-    return json.dumps(config), generation and generation.to_json_string()
+    # Making the JSON takes milliseconds, so it is kept for as long as the fields read the same.
+    fields = repr((vars(model.config), generation and vars(generation)))
+    if _configs.get(model, [None])[0] != fields:
+        config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
+        _configs[model] = fields, (json.dumps(config), generation and generation.to_json_string())
+    return _configs[model][1]
 
 
 def _clean(key: str, prefixes: dict[str, Path]) -> Path:

@@ -23,6 +23,7 @@ DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NUMPY_NAMES = {np.dtype(name): name for name in DTYPES if name in np.sctypeDict}
 EVERYWHERE = sys.maxsize
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 class Placed(NamedTuple):
@@ -42,6 +43,10 @@ class Spread(NamedTuple):
     layout: Layout | None
     known: int
 
+    @property
+    def device(self) -> str:
+        return "cpu" if self.local.is_cpu else self.local.device.type
+
     def identity(self) -> Hashable:
         """Equal for tied tensors, for as long as both are alive. Addresses would not do: all empty shards have 0."""
         local = self.local
@@ -56,7 +61,7 @@ def is_dtensor(value: object) -> bool:
 def is_dense(value: object) -> bool:
     """Whether this is stored as a tensor entry."""
     if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not value.is_quantized
+        return value.layout is torch.strided and not value.is_quantized
     return isinstance(value, Placed) or (type(value) is np.ndarray and value.dtype in _NUMPY_NAMES)
 
 
@@ -74,36 +79,46 @@ def bits(view: torch.Tensor) -> torch.Tensor:
 def spread(value: Any, layout: Layout | None = None) -> Spread:
     """Takes what `is_dense` accepts. A layout is for plain tensors: the others know their own."""
     known = EVERYWHERE if layout else 1
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value if can_share(value) else value.copy())
-    elif is_dtensor(value):
-        value = _place_dtensor(value)
-    if isinstance(value, Placed):
-        value, layout, known = value
+    if type(value) not in ORDINARY:
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(value if can_share(value) else value.copy())
+        elif is_dtensor(value):
+            value = _place_dtensor(value)
+        if isinstance(value, Placed):
+            value, layout, known = value
     local = _checked(value)
-    boxes: tuple[Box, ...]
     if layout is None:
-        shape = tuple(local.shape)
-        boxes, views = ((Box.whole(shape),), [local]) if local.numel() else ((), [])
+        shape, boxes = _whole(local.shape)
+        views = [local] if boxes else []
     else:
         shape, boxes, views = layout.full_shape, tuple(cut.box for cut in cuts(layout)), _views(local, layout)
     return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known)
 
 
+@functools.lru_cache(maxsize=8192)
+def _whole(size: torch.Size) -> tuple[Shape, tuple[Box, ...]]:
+    shape = tuple(size)
+    if len(shape) > MAX_DIMS:
+        raise UnsupportedValueError(f"a tensor with more than {MAX_DIMS} dimensions cannot be stored")
+    return shape, (Box.whole(shape),) if size.numel() else ()
+
+
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
-    if private.hides_values(tensor) or tensor.is_nested or private.is_a(tensor, *_SHARDED_TENSOR):
-        raise unsupported(tensor)
-    if torch.nn.parameter.is_lazy(tensor):
-        raise UnsupportedValueError("it is a lazy parameter with no shape yet. Run one forward pass first")
+    if type(tensor) not in ORDINARY:
+        if private.hides_values(tensor) or private.is_a(tensor, *_SHARDED_TENSOR):
+            raise unsupported(tensor)
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedValueError("it is a lazy parameter with no shape yet. Run one forward pass first")
     if tensor.is_meta:
         raise UnsupportedValueError("it is on the meta device, so it has no memory. Allocate it, as with to_empty()")
-    if tensor.dtype not in DTYPE_NAMES or tensor.ndim > MAX_DIMS:
-        raise UnsupportedValueError(f"a tensor of {tensor.dtype} with {tensor.ndim} dimensions cannot be stored")
-    if tensor.numel():
-        last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        if tensor.untyped_storage().nbytes() <= last * tensor.element_size():
+    if tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
+        raise UnsupportedValueError(f"a {'nested ' * tensor.is_nested}tensor of {tensor.dtype} cannot be stored")
+    if span := tensor.numel():
+        if not tensor.is_contiguous():
+            span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize:
             raise LayoutError("its storage has been freed. Use the shard that its wrapper keeps, with a layout")
-    return tensor.detach()
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 _SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -54,7 +55,7 @@ class Stager:
         self.on_wait: Callable[[float], None] = lambda seconds: None  # Told how long a fence blocked the host.
         self._memory: Pinned | None = None
         self._plan: Plan | None = None
-        self._destinations: dict[tuple[int, int], torch.Tensor] = {}
+        self._destinations: dict[int, torch.Tensor] = {}
         self._staged: Future[None] | None = None
         self._late_events: list[tuple[Device, Any]] = []
         self._late_on_host = False
@@ -80,12 +81,11 @@ class Stager:
         self._plan = plan
 
     def _destination(self, start: int, like: torch.Tensor) -> torch.Tensor:
-        key = (start, like.numel())
-        if key not in self._destinations:
+        if start not in self._destinations:
             assert self._memory is not None
             window = self._memory.bytes[start : start + like.nbytes]
-            self._destinations[key] = window.view(CARRIERS[like.element_size()]).view(like.shape)
-        return self._destinations[key]
+            self._destinations[start] = window.view(CARRIERS[like.element_size()]).view(like.shape)
+        return self._destinations[start]
 
     def stage(self, sources: dict[int, Source], pool: Executor, turn: int) -> Future[None]:
         """Copies or queues all that could change before the next fence. The future ends when the arena is complete."""
@@ -105,7 +105,7 @@ class Stager:
             source = sources[copy.source]
             view = _raw(source.views[copy.part])
             device = seam.device_of(view)
-            deferred = source.deferred and (device is not None or view.device.type == "cpu")
+            deferred = source.deferred and (device is not None or view.is_cpu)
             (late if deferred else now)[device].append((self._destination(copy.start, view), view))
         for sample in self._plan.samples:
             view = _sample(_raw(sources[sample.source].views[sample.part]), sample.length, turn)
@@ -122,7 +122,8 @@ class Stager:
                 device.side_follows_compute()
                 device.compute_waits(device.copy(now[device]))
                 self._late_events.append((device, device.copy(late[device])))
-            _copy(now[None])
+            for destination, source in now[None]:
+                destination.copy_(source)
         except BaseException:
             for device in devices:  # The queued copies still read their sources and write the arena.
                 device.host_waits(device.copy([]))
@@ -153,7 +154,7 @@ class Stager:
 
 
 def _raw(view: torch.Tensor) -> torch.Tensor:
-    return bits(view.resolve_conj().resolve_neg())
+    return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
 
 
 def _sample(view: torch.Tensor, count: int, turn: int) -> torch.Tensor:
@@ -168,15 +169,10 @@ def _sample(view: torch.Tensor, count: int, turn: int) -> torch.Tensor:
     return torch.take(view, torch.arange(first, first + step * count, step, device=view.device))
 
 
-@torch.inference_mode()
-def _copy(pairs: Pairs) -> None:
-    for destination, source in pairs:
-        destination.copy_(source)
-
-
 def _complete(late: Pairs, events: list[tuple[Device, Any]], keep_alive: list[Any]) -> None:
     try:
-        _copy(late)
+        for destination, source in late:
+            np.copyto(destination.numpy(), source.numpy())  # torch would take all of training's cores for it.
     finally:
         for device, event in events:
             device.host_waits(event)
