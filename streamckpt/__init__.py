@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .checkpointer import Checkpointer
     from .handle import SaveHandle, SaveStats
     from .listing import Checkpoint, checkpoints, verify
+    from .live_model import full_state_dict, load_full_state_dict, static_model
     from .loading import Restored, load
     from .merging import merge
     from .saving import save
@@ -47,9 +48,12 @@ _HOMES = {
     "SaveHandle": "handle",
     "SaveStats": "handle",
     "checkpoints": "listing",
+    "full_state_dict": "live_model",
     "load": "loading",
+    "load_full_state_dict": "live_model",
     "merge": "merging",
     "save": "saving",
+    "static_model": "live_model",
     "verify": "listing",
 }
 
@@ -81,9 +85,12 @@ __all__ = [
     "UnsupportedValueError",
     "UsageError",
     "checkpoints",
+    "full_state_dict",
     "load",
+    "load_full_state_dict",
     "merge",
     "save",
+    "static_model",
     "verify",
 ]
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 
 from msgspec import Raw, Struct
 
-from ..format.entries import Catalog, Tensor, Value
+from ..format.entries import Catalog, Entry, Tensor, Value
 from ..format.envelope import MAX_HEAD_BYTES, seal
 from ..format.errors import (
     CheckpointError,
@@ -68,6 +68,17 @@ def missing_receipts(attempt: Attempt, ranks: set[int], timeout: float) -> Check
     )
 
 
+def replica_mismatch(entry: Entry, rank: int, other: int) -> ReplicaMismatchError:
+    where = f"{show(entry.path)} differs between ranks {rank} and {other}"
+    if isinstance(entry, Tensor) and entry.scope == "sharded":
+        return ReplicaMismatchError(
+            f"{where}, which hold the same shard of it.\nShard it over all of them, or give each copy its own name."
+        )
+    return ReplicaMismatchError(
+        f"{where} but has no layout.\nDeclare its sharding with layouts={{...}}, or list it in per_rank=[...]."
+    )
+
+
 class Tally:
     """Folds in receipts one at a time, so that memory grows with entries plus ranks."""
 
@@ -111,11 +122,7 @@ class Tally:
     def _differ(self, index: int, rank: int, other: int) -> None:
         entry = self._catalog.entries[index]
         if isinstance(entry, Tensor) and entry.shared:
-            reason = "has no layout" if entry.scope == "replicated" else "both hold the same shard of it"
-            raise ReplicaMismatchError(
-                f"{show(entry.path)} differs between ranks {rank} and {other} but {reason}.\n"
-                "Declare its sharding with layouts={...}, or list it in per_rank=[...]."
-            )
+            raise replica_mismatch(entry, rank, other)
         self._differing.add(index)
 
     def meta(self) -> Meta:

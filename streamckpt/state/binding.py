@@ -14,7 +14,7 @@ from ..format.errors import CorruptCheckpointError, UnsupportedValueError, Usage
 from ..format.names import INTERNAL, Path, Patterns, component, dotted, key_of, show
 from . import loaders, optimizer_binding
 from .live import Layouts, Live, check_layouts, modules_in, naming
-from .modules import ModuleView
+from .modules import ModuleView, key_name
 from .optimizers import WRAPPED, load_exactly, wrapped_by
 from .saved import Among, Node, Pick, Rename, Saved, check_rename
 from .shards import is_dense
@@ -320,20 +320,19 @@ class Binder:
 
     def _module(self, path: Path, node: Node, view: ModuleView) -> Bound:
         self.touched += view.submodules
-        names = {name: ".".join(map(key_of, name)) for name in view.items}
+        names = {name: key_name(name) for name in view.items}
         leaves = dict(self.leaves(node, set(names.values())))
         children = {}
         for name, item in view.items.items():
             leaf, full = leaves.get(names[name]), (*path, *name)
             if leaf is None:
                 self.absent(full, item)
-            elif is_dense(item) and isinstance(self.saved.first(leaf), Value) and self.choice.selects(full):
+            elif view.is_tensor(name) and isinstance(self.saved.first(leaf), Value) and self.choice.selects(full):
                 self.claim(leaf)
                 self.mismatch(full, "is a tensor, but a plain value was saved.")
-            # Extra state goes to the module's own code, whatever it is.
-            elif child := self.bind(full, leaf, item, Context(inside=name[-1] == "_extra_state" or not is_dense(item))):
+            elif child := self.bind(full, leaf, item, Context(inside=not view.is_tensor(name))):
                 children[name] = child
-        for name, buffer in view.unsaved.items():
+        for name, buffer in view.unsaved():
             self._unsaved((*path, *name), buffer)
         return (lambda: view.load({name: child() for name, child in children.items()})) if children else None
 

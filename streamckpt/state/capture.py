@@ -89,7 +89,7 @@ def member_part(member: Member, tensor: torch.Tensor) -> torch.Tensor | Placed:
     """What belongs to one member, of a parameter or of state that is shaped like it."""
     if member.layout is None:
         return tensor
-    return Placed(tensor if member.span is None else tensor.detach()[member.span], member.layout)
+    return Placed(tensor if member.span is None else tensor.detach()[member.span], member.layout, member.known)
 
 
 class _Walker:
@@ -101,7 +101,7 @@ class _Walker:
         self.fenced: set[Hashable] = set()  # The parameters that change only in an optimizer's step.
         self.value_bytes = 0
         self.has_patterns = bool(selection.exclude or selection.per_rank)
-        self.spreads: dict[int, Spread] = {}  # By id. Only parameters are looked up, and those outlive the walk.
+        self.spreads: dict[int, Spread] = {}  # Of the named parameters, by id.
 
     def children(self, path: Path, items: Mapping[Any, Any], context: _Context) -> None:
         for key, item in items.items():
@@ -150,7 +150,9 @@ class _Walker:
         self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
 
     def tensor(self, path: Path, value: Any, context: _Context) -> None:
-        found = self.spreads[id(value)] = spread(value, self.live.layout(path, value))
+        found = spread(value, self.live.layout(path, value))
+        if id(value) in self.live.members:
+            self.spreads[id(value)] = found
         role, form = context.role, _form(value)
         scope = _scope(found, context.pinned, context.replicated or form == "parameter")
         if form == "parameter" and role in ("", "buffer"):
@@ -210,21 +212,23 @@ class _Walker:
     def optimizer(self, path: Path, views: list[OptimizerView], context: _Context) -> None:
         extras = views[0].extras
         self.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=self.keys(path, extras)))
-        position = groups = 0
-        for view in views:
+        groups, seen = 0, set()
+        for view, optimized in zip(views, self.live.optimized(views), strict=True):
             refuse_half_restored(path, (view.optimizer,))
             safe = view.changes_only_in_step()
             own = context._replace(replicated=True, deferred=safe and self.selection.overlap != "none")
-            for param in view.params:
-                members = self.live.members.get(id(param.tensor))
-                if members is None:
-                    members = [Member((component(position),), param.tensor.requires_grad)]
-                    if self.live.has_modules:  # Nothing else would store it: an fp32 copy, or a parameter of the loss.
-                        self.visit((*path, PARAMS, *members[0].path), param.tensor, own._replace(deferred=False))
-                for member in members:
+            for param, named, members in optimized:
+                if not named and self.live.has_modules:  # Nothing else stores it: an fp32 copy, or part of the loss.
+                    self.visit((*path, PARAMS, *members[0][0].path), param.tensor, own._replace(deferred=False))
+                for member, position in members if param.local else ():
+                    if member.path in seen:
+                        raise UnsupportedValueError(f"it holds {show(member.path)} more than once")
+                    seen.add(member.path)
                     part = self.spreads.get(id(param.tensor)) or spread(member_part(member, param.tensor))
                     if safe and self.selection.overlap == "all":
                         self.fenced.add(part.identity())
+                    if member.layout and not part.boxes and math.prod(part.shape):
+                        continue  # A rank that holds none of a parameter may or may not be counting its steps.
                     slot = Slot(
                         path=(*path, STATE, *member.path),
                         position=position,
@@ -234,10 +238,7 @@ class _Walker:
                         shape=part.shape,
                         device=part.device,
                     )
-                    # A rank that holds none of a parameter may or may not be counting its steps.
-                    idle = member.layout and not part.boxes and math.prod(part.shape)
-                    self.slot(slot, member, param.tensor, None if idle else view.state.get(param.key), own)
-                    position += 1
+                    self.slot(slot, member, param.tensor, view.state.get(param.key), own)
             self.children((*path, GROUPS), dict(enumerate(view.settings, groups)), context)
             groups += len(view.settings)
         self.children(path, extras, context)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,9 +94,83 @@ class Layout:
         everything = ((0, math.prod(local_shape(self))),) if self._flat is None else self._flat
         return _changed(self, _flat=take(everything, [(start, stop)]))
 
+    @staticmethod
+    def from_megatron(parameter: Any, tp_rank: int, tp_size: int) -> Layout | None:
+        """From a parameter's `tensor_model_parallel`, `partition_dim` and `partition_stride`. None for a replica."""
+        return _megatron(parameter, parameter.shape, tp_rank, tp_size)
+
+    @staticmethod
+    def from_shard_flatten_info(info: Any, tp_rank: int = 0, tp_size: int = 1) -> Layout | None:
+        """From LayerZeRO's `ShardFlattenInfo`. None for None, which is a parameter that the wrapper ignores."""
+        if info is None:
+            return None
+        shape = _field(info, "shape")
+        layout = _megatron(info, shape, tp_rank, tp_size) or Layout(shape)
+        if not _field(info, "in_shard"):
+            return layout.flat(0, 0)
+        return layout.flat(_field(info, "intra_param_start_idx"), _field(info, "intra_param_end_idx") + 1)
+
+    @staticmethod
+    def from_param_dist_meta(
+        meta: Any, shape: Iterable[int], *, zero_sizes: Iterable[int] | None = None
+    ) -> Layout | None:
+        """From ColossalAI's `ParamDistMeta` and the shape of the local tensor. None for a replica.
+
+        The record has no offsets, so a ZeRO rank that is neither the first nor the last needs `zero_sizes`: the number
+        of elements on each data-parallel rank.
+        """
+        dims, parts, zero_shape = (
+            _field(meta, name, None) for name in ("tp_shard_dims", "tp_num_parts", "zero_orig_shape")
+        )
+        if not dims and zero_shape is None:
+            return None
+        shape = tuple(shape)
+        full = list(shape if zero_shape is None else zero_shape)
+        if len(dims or ()) != len(parts or ()) or any(not -len(full) <= dim < len(full) for dim in dims or ()):
+            raise LayoutError(f"tp_shard_dims {dims} and tp_num_parts {parts} do not fit the shape {tuple(full)}.")
+        splits = sorted((dim % len(full), count) for dim, count in zip(dims or (), parts or (), strict=True))
+        for dim, count in splits:
+            full[dim] *= count
+        layout, rest = Layout(full), _field(meta, "tp_rank")
+        for dim, count in reversed(splits):
+            rest, index = divmod(rest, count)
+            layout = layout.split(dim, index, count)
+        if zero_shape is None:
+            return layout
+        rank, own = _field(meta, "dp_rank"), math.prod(shape)
+        if zero_sizes is not None:
+            start = sum(list(zero_sizes)[:rank])
+        elif rank in (0, _field(meta, "dp_world_size") - 1) or not own:
+            start = math.prod(zero_shape) - own if rank else 0
+        else:
+            raise LayoutError(f"ParamDistMeta does not say where dp_rank {rank} begins.\nPass zero_sizes=[...].")
+        return layout.flat(start, start + own)
+
     def __repr__(self) -> str:
         flat = "" if self._flat is None else f", flat (start, length) {list(self._flat)}"
         return f"<Layout of {self.full_shape}: (start, length) by dimension {[list(r) for r in self._runs]}{flat}>"
+
+
+def _field(record: Any, name: str, *default: Any) -> Any:
+    try:
+        return record[name] if isinstance(record, Mapping) else getattr(record, name)
+    except (AttributeError, KeyError):
+        if default:
+            return default[0]
+        raise LayoutError(f"This {type(record).__name__} has no field {name}.") from None
+
+
+def _megatron(record: Any, shape: Iterable[int], rank: int, size: int) -> Layout | None:
+    values = (
+        _field(record, *field)
+        for field in (("tensor_model_parallel", False), ("partition_dim", -1), ("partition_stride", 1))
+    )
+    parallel, dim, stride = (value[0] if isinstance(value, tuple) else value for value in values)
+    if not parallel:
+        return None
+    full = list(shape)
+    full[dim] = extent_of(Layout(full), dim) * size
+    return Layout(full).split(dim, rank, size, stride)
 
 
 def _changed(layout: Layout, **fields: object) -> Layout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,13 +13,14 @@ from torch import nn
 from ..format.errors import LayoutError, UnsupportedValueError, UsageError
 from ..format.names import Path, component, dotted, show
 from ..format.text import printable, some
-from . import optimizers
+from . import optimizers, private
+from .fsdp1 import FlatView
 from .layout import Layout
-from .modules import Member, ModuleView
-from .optimizers import OptimizerView
+from .modules import Member, ModuleView, walk
+from .optimizers import OptimizerView, Owned
 from .tree import VALUES, Parts, holds_live, is_stateful, items_of
 
-Layouts = Mapping[str, Layout] | None
+Layouts = Mapping[str, Layout | None] | None
 
 # The objects that a failed restore left half changed. Saving one would pass the mixture off as a checkpoint.
 _half_restored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -68,7 +69,8 @@ def check_state(state: object) -> None:
 
 def check_layouts(layouts: Layouts) -> None:
     if layouts is not None and not (
-        isinstance(layouts, Mapping) and all(isinstance(k, str) and isinstance(v, Layout) for k, v in layouts.items())
+        isinstance(layouts, Mapping)
+        and all(isinstance(k, str) and isinstance(v, Layout | None) for k, v in layouts.items())
     ):
         raise UsageError("layouts maps entry names to Layouts, as in {'model.fc.weight': Layout(shape).split(...)}.")
 
@@ -78,12 +80,21 @@ def modules_in(value: object) -> list[nn.Module] | None:
     return list(parts) if all(isinstance(part, nn.Module) for part in parts) else None
 
 
+class Optimized(NamedTuple):
+    """A tensor that an optimizer holds, with the parameters that it stands for and their positions."""
+
+    owned: Owned
+    named: bool
+    members: list[tuple[Member, int]]
+
+
 class Live:
     def __init__(self, state: Mapping[Any, Any], layouts: Layouts) -> None:
         self._layouts = layouts or {}
-        self._unused_layouts = set(self._layouts)
+        self._unused_layouts = {name for name, layout in self._layouts.items() if layout}
         self._views: dict[int, ModuleView] = {}
         self.members: dict[int, list[Member]] = {}  # By the id of a parameter, with full paths.
+        self._order: dict[Path, int] = {}  # Of the parameters in their modules.
         self.stepped: set[int] = set()  # The ids of the parameters that an optimizer has state for.
         found = list(self._find((), dict(state)))
         self.has_modules = any(modules_in(value) for _, value in found)
@@ -111,7 +122,8 @@ class Live:
             full = (*path, *member.path)
             member = member._replace(path=full, layout=member.layout or self.layout(full))
             others = named.setdefault(id(tensor), [])
-            if not others or member.span:
+            self._order.setdefault(full, len(self._order))
+            if not others or (member.span and all(member.layout is not other.layout for other in others)):
                 others.append(member)
             elif member.layout and not others[0].layout:  # Declared under the second name of a tied parameter.
                 others[0] = others[0]._replace(layout=member.layout)
@@ -119,8 +131,24 @@ class Live:
 
     def view(self, module: nn.Module) -> ModuleView:
         if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(module)
+            found = list(walk(module))
+            flat = any(map(private.is_fsdp1, {type(sub): sub for sub, _, _ in found}.values()))
+            self._views[id(module)] = (FlatView if flat else ModuleView)(found)
         return self._views[id(module)]
+
+    def optimized(self, views: list[OptimizerView]) -> list[list[Optimized]]:
+        """For each view. Positions are those in an optimizer over the unwrapped model, and count on through Parts."""
+        found: list[list[Optimized]] = []
+        count = 0
+        for view in views:
+            found.append([Optimized(owned, id(owned.tensor) in self.members, []) for owned in view.params])
+            pairs = [(each, m) for each in found[-1] for m in self.members.get(id(each.owned.tensor), [None])]
+            if all(member and member.span for _, member in pairs):  # Flat parameters gather them in another order.
+                pairs.sort(key=lambda pair: (pair[0].owned.group, self._order[pair[1].path] if pair[1] else 0))
+            for each, member in pairs:
+                each.members.append((member or Member((component(count),), True), count))
+                count += 1
+        return found
 
     def views(self) -> Iterable[ModuleView]:
         return self._views.values()
@@ -143,8 +171,7 @@ class Live:
     def read(self, value: Any) -> tuple[Any, list[OptimizerView]]:
         """The state dict of an object that is no module, and its views if it is made of optimizers."""
         if not isinstance(value, Parts):
-            raw = optimizers.read(value)
-            view = optimizers.view_of(value, raw)
+            raw, view = optimizers.read(value)
             return raw, [view] if view else []
         views = [view for part in value.parts if is_stateful(part) for view in self.read(part)[1]]
         if len(views) != len(value.parts):

@@ -15,15 +15,16 @@ from torch import nn
 
 from ..format.entries import Role
 from ..format.errors import UnsupportedValueError
-from ..format.names import Path, component, starts_with
+from ..format.names import Path, component, key_of, starts_with
 from . import private
 from .layout import Layout
+from .shards import EVERYWHERE, is_dense, placed_shards
 
+EXTRA_STATE = "_extra_state"
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Their parameters look like ordinary ones, but each rank holds only a part.
 _NOT_UNDERSTOOD = {
-    "FullyShardedDataParallel",
     "DeepSpeedEngine",
     "GeminiDDP",
     "ZeroRedundancyOptimizer",
@@ -45,6 +46,8 @@ class Member(NamedTuple):
     trainable: bool
     layout: Layout | None = None
     span: slice | None = None  # Its elements in a flat parameter that holds several.
+    known: int = EVERYWHERE  # As in Placed.
+    steps_when_empty: bool = True  # Whether a rank that has none of its elements still keeps state for it.
 
 
 def _is_wrapper_link(parent: nn.Module, name: str) -> bool:
@@ -60,42 +63,67 @@ def walk(module: nn.Module, key: str = "", path: Path = ()) -> Iterator[tuple[nn
             yield from walk(child, key if name in private.HIDDEN else f"{key}{name}.", inner)
 
 
+def unwrap(module: nn.Module) -> nn.Module:
+    for name, child in private.children(module).items():
+        if child is not None and _is_wrapper_link(module, name):
+            return unwrap(child)
+    return module
+
+
+def key_name(path: Path) -> str:
+    """The key that an unwrapped module's state dict has for `path`."""
+    return ".".join(map(key_of, path))
+
+
 class ModuleView:
     """Paths here are relative to the module."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._found = found = list(walk(module))
+    def __init__(self, found: list[tuple[nn.Module, str, Path]]) -> None:
+        """Takes what `walk` yields."""
+        self.found, self.module = found, found[0][0]
         self.submodules = [sub for sub, _, _ in found]
         kinds = {type(sub): sub for sub in self.submodules}
         for sub in kinds.values():
             refuse_unknown_wrapper(sub)
         self._pretrained = {kind for kind, sub in kinds.items() if private.is_a(sub, *_PRETRAINED)}
+        self.items: dict[Path, Any] = {}
+        self.parameters: list[tuple[torch.Tensor, Member]] = []
+        self._read()
+        self.roles: dict[Path, Role] = {m.path: "trainable" if m.trainable else "frozen" for _, m in self.parameters}
+
+    def _read(self) -> None:
         # Parameters are read after this call, in which FSDP2 puts its sharded ones back.
-        plain = type(module).state_dict is nn.Module.state_dict
-        self._raw = module.state_dict(keep_vars=True) if plain else module.state_dict()
-        prefixes = {key: path for _, key, path in found}
+        plain = type(self.module).state_dict is nn.Module.state_dict
+        self._raw = self.module.state_dict(keep_vars=True) if plain else self.module.state_dict()
+        prefixes = {key: path for _, key, path in self.found}
         self._keys = {_clean(key, prefixes): key for key in self._raw}
         if len(self._keys) != len(self._raw):
             raise UnsupportedValueError("two keys of its state_dict() are the same once wrapper names are removed")
-        self.items: dict[Path, Any] = {path: self._raw[key] for path, key in self._keys.items()}
-        self.parameters: list[tuple[torch.Tensor, Member]] = []
-        self.unsaved: dict[Path, torch.Tensor] = {}
-        for sub, _, path in found:
+        self.items = {path: self._raw[key] for path, key in self._keys.items()}
+        for sub, _, path in self.found:
             for name, parameter in private.own_parameters(sub).items():
                 if parameter is not None:
-                    self.parameters.append((parameter, Member((*path, component(name)), parameter.requires_grad)))
+                    member = Member((*path, component(name)), parameter.requires_grad)
+                    self.parameters.append((parameter, member))
+                    if private.is_sharded_tensor(parameter):  # Its optimizer holds the local shards.
+                        shards = placed_shards(parameter)
+                        self.parameters += [(each.tensor, member._replace(layout=each.layout)) for each in shards]
+
+    def is_tensor(self, path: Path) -> bool:
+        """Whether the item is restored in place. Extra state goes to the module's own code, whatever it is."""
+        return path[-1] != EXTRA_STATE and is_dense(self.items[path])
+
+    def unsaved(self) -> Iterator[tuple[Path, torch.Tensor]]:
+        """The non-persistent buffers."""
+        for sub, _, path in self.found:
             for name in sorted(private.unsaved_buffer_names(sub)):
                 if (buffer := private.own_buffers(sub).get(name)) is not None:
-                    self.unsaved[(*path, component(name))] = buffer
-        self.roles: dict[Path, Role] = {
-            member.path: "trainable" if member.trainable else "frozen" for _, member in self.parameters
-        }
+                    yield (*path, component(name)), buffer
 
     def configs(self) -> dict[Path, tuple[str, str | None]]:
         """What from_pretrained needs beside the weights, for each outermost Hugging Face model in it."""
         found: dict[Path, tuple[str, str | None]] = {}
-        for sub, _, path in self._found:
+        for sub, _, path in self.found:
             if type(sub) in self._pretrained and not any(starts_with(path, outer) for outer in found):
                 # A config that JSON cannot hold is no reason to go without a checkpoint.
                 with contextlib.suppress(TypeError, ValueError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from ..format.entries import Optimizer, Tensor
 from ..format.errors import StateMismatchError
 from ..format.names import Path, component, key_of, show
 from .capture import like_parameter, member_part
+from .live import Optimized
 from .modules import Member
 from .optimizers import GROUPS, OTHER, PARAMS, STATE, OptimizerView
 from .saved import Among, Node, Pick
@@ -73,8 +73,9 @@ def _built(children: dict[str, Bound]) -> dict[Any, Any]:
 
 
 def in_place(binder: Binder, path: Path, node: Node, views: list[OptimizerView]) -> Bound:
-    pairing = _Pairing(binder, path, node, views)
-    loads = [pairing.view(view) for view in views]
+    optimized = binder.live.optimized(views)
+    pairing = _Pairing(binder, path, node, sum(len(each.members) for part in optimized for each in part))
+    loads = [pairing.view(view, part) for view, part in zip(views, optimized, strict=True)]
 
     def restore() -> None:
         for load in filter(None, loads):
@@ -84,26 +85,25 @@ def in_place(binder: Binder, path: Path, node: Node, views: list[OptimizerView])
 
 
 class _Pairing:
-    def __init__(self, binder: Binder, path: Path, node: Node, views: list[OptimizerView]) -> None:
+    def __init__(self, binder: Binder, path: Path, node: Node, count: int) -> None:
         self.binder, self.path, self.node = binder, path, node
         self.context = binder.inside
         self.settings = _Settings(binder, path, node, self.context)
         self.slots = slots_of(binder.saved, node)
-        self.position = self.groups = 0
-        total = sum(len(binder.live.members.get(id(p.tensor), [None])) for view in views for p in view.params)
-        rivals = [saved for saved in self.slots.values() if saved.among is None] or list(self.slots.values())
-        counts = Counter(saved.slot.position for saved in rivals)
-        self.by_position = (
-            {saved.slot.position: saved for saved in rivals} if len(counts) == len(rivals) == total else {}
-        )
+        self.groups = 0
+        # Positions mean something only between two optimizers with the same number of parameters.
+        self.by_position: dict[int, SavedSlot] = {}
+        for rivals in (list(self.slots.values()), [saved for saved in self.slots.values() if saved.among is None]):
+            if len({saved.slot.position for saved in rivals}) == len(rivals) == count:
+                self.by_position = {saved.slot.position: saved for saved in rivals}
 
-    def _find(self, member: Member, named: bool) -> SavedSlot | None:
+    def _find(self, member: Member, position: int, named: bool) -> SavedSlot | None:
         if named and member.path in self.slots:
             return self.slots[member.path]
-        saved = self.by_position.get(self.position)
-        return saved if saved and (not named or saved.node.path[-1] == component(saved.slot.position)) else None
+        saved = self.by_position.get(position)
+        return saved if saved and (not named or saved.node.path[-1] == component(position)) else None
 
-    def view(self, view: OptimizerView) -> Bound:
+    def view(self, view: OptimizerView, optimized: list[Optimized]) -> Bound:
         binder = self.binder
         binder.touched.append(view.optimizer)
         entry = binder.saved.first(self.node)
@@ -113,12 +113,10 @@ class _Pairing:
             binder.mismatch(self.path, f"is a {view.type}, but a {show((entry.type,))} was saved.")
         state: dict[Any, Callable[[], Any]] = {}
         groups: list[list[SavedSlot]] = [[] for _ in view.settings]
-        for param in view.params:
-            named = binder.live.members.get(id(param.tensor))
+        for param, named, members in optimized:
             pairs = []
-            for member in named or [Member((component(self.position),), True)]:
-                saved, path = self._find(member, bool(named)), (*self.path, STATE, *member.path)
-                self.position += 1
+            for member, position in members:
+                saved, path = self._find(member, position, named), (*self.path, STATE, *member.path)
                 if saved is None:
                     binder.absent(path, param.tensor)
                 elif self._fits(saved, member, param.tensor):
@@ -183,11 +181,14 @@ class _Pairing:
         self, parameter: torch.Tensor, pairs: list[tuple[Member, SavedSlot]], live: dict[Any, Any] | None
     ) -> Bound:
         binder, first = self.binder, pairs[0][1]
-        if any(saved.node.children.keys() != first.node.children.keys() for _, saved in pairs):
+        if not (pairs[0][0].steps_when_empty or parameter.numel()):
+            binder.mark(binder.claimed, first.node)
+            return lambda: None
+        if any(saved.names() != first.names() for _, saved in pairs):
             binder.mismatch(first.node.path, "shares a flat parameter with others that were saved with other state.")
             return None
         present = {component(key, VALUES): value for key, value in (live or {}).items()}
-        children = {key: self._item(key, parameter, pairs, present.get(key, ABSENT)) for key in first.node.children}
+        children = {key: self._item(key, parameter, pairs, present.get(key, ABSENT)) for key in first.names()}
         if not any(children.values()) and not binder.choice.selects(first.node.path):
             return None
         kept = {

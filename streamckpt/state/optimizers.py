@@ -56,7 +56,27 @@ class OptimizerView:
         load_exactly(self.optimizer, {STATE: state, GROUPS: groups, **extras})
 
 
-def view_of(value: Any, raw: Any) -> OptimizerView | None:
+class _LocalView(OptimizerView):
+    """ZeroRedundancyOptimizer has all the parameters and their settings, and a local optimizer for some of them."""
+
+    def __init__(self, outer: Any, local: Any) -> None:
+        super().__init__(local, local.state_dict())
+        keys = {id(param.tensor): param.key for param in self.params}
+        self._groups = outer.param_groups
+        self.params = [
+            Owned(tensor, keys.get(id(tensor)), index, id(tensor) in keys)
+            for index, group in enumerate(self._groups)
+            for tensor in group[PARAMS]
+        ]
+        self.settings = [{k: v for k, v in group.items() if k not in _MEMBERSHIP} for group in self._groups]
+
+    def load(self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any]) -> None:
+        super().load(state, settings, extras)
+        for outer, local in zip(self._groups, self.optimizer.param_groups, strict=True):
+            outer.update({key: value for key, value in local.items() if key not in _MEMBERSHIP})
+
+
+def _view_of(value: Any, raw: Any) -> OptimizerView | None:
     """None unless `raw`, the state dict of `value`, has the form of torch's own."""
     try:
         view = OptimizerView(value, raw)
@@ -65,9 +85,13 @@ def view_of(value: Any, raw: Any) -> OptimizerView | None:
         return None
 
 
-def read(value: Any) -> Any:
+def read(value: Any) -> tuple[Any, OptimizerView | None]:
+    """The state dict of an object that is no module, and its view if it is an optimizer."""
+    if (local := private.local_optimizer(value)) is not None:
+        return None, _LocalView(value, local)
     refuse_unknown_wrapper(value)
-    return value.state_dict()
+    raw = value.state_dict()
+    return raw, _view_of(value, raw)
 
 
 def _inner(value: object) -> dict[str, Any]:
@@ -80,6 +104,8 @@ def _inner(value: object) -> dict[str, Any]:
 
 def wrapped_by(value: object, view: OptimizerView | None) -> dict[str, Any]:
     """The optimizers inside a wrapper. Its state_dict() often leaves out their state or their fp32 parameters."""
+    if isinstance(view, _LocalView):
+        return {}
     shared = getattr(value, STATE, None) if view else None
     return {
         name: inner

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -87,3 +87,82 @@ def loader_has_iterator(loader: Any) -> bool:
 
 def loader_is_running(loader: Any) -> bool:
     return loader_has_iterator(loader) and not (loader._initial_iter_for_state_dict or loader._iterator._finished)
+
+
+class FlatMember(NamedTuple):
+    """One of the parameters that FSDP1 has flattened into a flat parameter."""
+
+    names: list[tuple[nn.Module, str]]  # More than one if it is tied.
+    shape: torch.Size
+    span: slice  # Where this rank's elements of it are in the local shard,
+    first: int  # and which of its own elements they begin with.
+    original: nn.Parameter | None  # With use_orig_params, what the optimizer holds.
+    plain: bool  # Whether it was an ordinary row-major tensor.
+
+
+def is_fsdp1(module: object) -> bool:
+    return is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def flat_parameter(wrapper: Any) -> tuple[nn.Parameter, list[FlatMember], int] | None:
+    """The local shard of an FSDP1 unit, its members, and the number of ranks that the unit spans."""
+    handle = wrapper._handle
+    if handle is None:
+        return None
+    flat = handle.flat_param
+    if hasattr(flat, "_local_shard") and flat.data_ptr() != flat._local_shard.data_ptr():
+        # After a forward pass with no backward it is still gathered, and the next pass would reuse that copy.
+        sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(wrapper, handle, True)
+    members = []
+    for index, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        names = [(info.module, info.param_name)] + [
+            (tied.module, tied.param_name)
+            for tied in flat._shared_param_infos
+            if tied.prim_module is info.module and tied.prim_param_name == info.param_name
+        ]
+        start, length = shard.offset_in_shard or 0, shard.numel_in_shard or 0
+        members.append(
+            FlatMember(
+                names,
+                flat._shapes[index],
+                slice(start, start + length),
+                shard.intra_param_start_idx or 0,
+                flat._params[index] if flat._params else None,
+                flat._contiguities[index] and flat._param_extensions[index] is None,
+            )
+        )
+    across = getattr(wrapper, "_inter_node_pg", None)
+    return flat, members, wrapper.world_size * (across.size() if across else 1)
+
+
+def is_flat_parameter(tensor: object) -> bool:
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+def buffer_dtypes(wrapper: Any) -> dict[str, torch.dtype]:
+    """What FSDP1's buffers were before mixed precision cast them in the first forward pass, by name."""
+    return dict(getattr(wrapper, "_buffer_name_to_orig_dtype", {})) if wrapper._is_root else {}
+
+
+def is_sharded_tensor(value: object) -> bool:
+    return is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The optimizer that one of torch's sharding optimizers runs on this rank. None for any other."""
+    if is_a(optimizer, "torch.distributed._shard.sharded_optim", "ShardedOptimizer"):
+        return optimizer._optim
+    if is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer") and not optimizer._overlap_with_ddp:
+        return optimizer.optim
+    return None
+
+
+def is_wrapper_attribute(name: object) -> bool:
+    """Whether FSDP or torch.compile put this into a module's __dict__."""
+    marks = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_compiled_call_impl")
+    return not isinstance(name, str) or name.startswith((*marks, "_flat_param", "_distribute_module_applied"))
+
+
+def hook_tables(attributes: dict[str, Any]) -> list[dict[int, Any]]:
+    """Of a module's __dict__: each maps a hook's id to the hook, or to a flag about it."""
+    return [attributes[name] for name in vars(nn.Module()) if "_hooks" in name and name in attributes]

@@ -63,7 +63,7 @@ class _Channel:
         who = name_ranks(absent) if absent else "a rank"
         return CheckpointTimeoutError(f"{call} needs all ranks, but {who} {how}.\n{_ADVICE}")
 
-    def _reduce(self, tensor: torch.Tensor, op: Any, call: str, timeout: float) -> None:
+    def reduce(self, tensor: torch.Tensor, op: Any, call: str, timeout: float) -> None:
         self._sequence += 1
         options = dist.AllreduceOptions()
         options.reduceOp, options.timeout = op, datetime.timedelta(seconds=timeout)
@@ -90,17 +90,17 @@ class _Channel:
         digest = xxhash.xxh3_128_intdigest(payload)
         halves = [digest >> 65, digest & (1 << 63) - 1]
         extremes = torch.tensor([*halves, *(-half for half in halves)], dtype=torch.int64, device="cpu")
-        self._reduce(extremes, dist.ReduceOp.MAX, call, timeout)
+        self.reduce(extremes, dist.ReduceOp.MAX, call, timeout)
         if extremes[:2].tolist() == (-extremes[2:]).tolist():
             return [payload] * self.size
         sizes = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         sizes[self.rank] = len(payload)
-        self._reduce(sizes, dist.ReduceOp.SUM, call, timeout)
+        self.reduce(sizes, dist.ReduceOp.SUM, call, timeout)
         edges = [0, *itertools.accumulate(sizes.tolist())]
         # A sum over disjoint ranges is an all-gather that pads nothing.
         gathered = bytearray(edges[-1])
         gathered[edges[self.rank] : edges[self.rank + 1]] = payload
-        self._reduce(torch.frombuffer(gathered, dtype=torch.uint8), dist.ReduceOp.SUM, call, timeout)
+        self.reduce(torch.frombuffer(gathered, dtype=torch.uint8), dist.ReduceOp.SUM, call, timeout)
         return [bytes(gathered[start:stop]) for start, stop in itertools.pairwise(edges)]
 
 
@@ -170,6 +170,11 @@ class Ranks:
             _channels[self._group] = channel
         self._store = channel.store
         return channel.exchange(payload, call, self.timeout)
+
+    def combine(self, call: str, tensor: torch.Tensor) -> None:
+        """Gives all ranks the whole of a contiguous CPU tensor, each byte of which is zero on all ranks but one."""
+        if self.size > 1 and tensor.numel():
+            _channels[self._group].reduce(tensor.view(-1).view(torch.uint8), dist.ReduceOp.SUM, call, self.timeout)
 
     def post(self, key: str, note: bytes) -> None:
         """Leaves a note for the other ranks, if the store is still there. This is no collective."""

@@ -16,6 +16,11 @@ class SavedSlot(NamedTuple):
     slot: Slot
     among: Among  # Whose settings are this parameter's. None means the reading rank's own.
 
+    def names(self) -> list[str]:
+        """Of its state. A rank that saved the parameter itself takes only what it had then."""
+        own = self.among is None
+        return [key for key in self.node.children if not own or key in (self.slot.keys or ())]
+
 
 def _slot_nodes(saved: Saved, node: Node | None) -> Iterator[Node]:
     """In the order of a plain model, as far as names tell it: interleaved stages hold layers 0, 2 and 1, 3."""

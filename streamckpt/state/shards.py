@@ -42,6 +42,7 @@ class Spread(NamedTuple):
     local: torch.Tensor
     layout: Layout | None
     known: int
+    owner: int | None = None  # The id of what keeps its shards, if they do not share one storage.
 
     @property
     def device(self) -> str:
@@ -49,6 +50,8 @@ class Spread(NamedTuple):
 
     def identity(self) -> Hashable:
         """Equal for tied tensors, for as long as both are alive. Addresses would not do: all empty shards have 0."""
+        if self.owner is not None:
+            return self.owner
         local = self.local
         view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
         return id(local.untyped_storage()), view, self.dtype, self.layout
@@ -61,6 +64,8 @@ def is_dtensor(value: object) -> bool:
 def is_dense(value: object) -> bool:
     """Whether this is stored as a tensor entry."""
     if isinstance(value, torch.Tensor):
+        if type(value) not in ORDINARY and private.is_sharded_tensor(value):
+            return True
         return value.layout is torch.strided and not value.is_quantized
     return isinstance(value, Placed) or (type(value) is np.ndarray and value.dtype in _NUMPY_NAMES)
 
@@ -82,8 +87,12 @@ def spread(value: Any, layout: Layout | None = None) -> Spread:
     if type(value) not in ORDINARY:
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value if can_share(value) else value.copy())
+        elif layout and (is_dtensor(value) or isinstance(value, Placed) or private.is_sharded_tensor(value)):
+            raise LayoutError("it has a layout in layouts=, but torch has sharded it too. Use one of the two")
         elif is_dtensor(value):
             value = _place_dtensor(value)
+        elif private.is_sharded_tensor(value):
+            return _spread_shards(value)
         if isinstance(value, Placed):
             value, layout, known = value
     local = _checked(value)
@@ -105,7 +114,7 @@ def _whole(size: torch.Size) -> tuple[Shape, tuple[Box, ...]]:
 
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in ORDINARY:
-        if private.hides_values(tensor) or private.is_a(tensor, *_SHARDED_TENSOR):
+        if private.hides_values(tensor):
             raise unsupported(tensor)
         if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedValueError("it is a lazy parameter with no shape yet. Run one forward pass first")
@@ -121,7 +130,22 @@ def _checked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-_SHARDED_TENSOR = ("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+def placed_shards(sharded: Any) -> list[Placed]:
+    """The local shards of a ShardedTensor."""
+    found = []
+    for shard in sharded.local_shards():
+        layout = Layout(sharded.size())
+        for dim, place in enumerate(zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)):
+            layout = layout.narrow(dim, *place)
+        found.append(Placed(shard.tensor, layout))
+    return found
+
+
+def _spread_shards(sharded: Any) -> Spread:
+    parts, shape = [spread(shard) for shard in placed_shards(sharded)], tuple(sharded.size())
+    local = parts[0].local if parts else torch.empty(0, dtype=sharded.dtype, device="cpu")
+    boxes, views = [box for part in parts for box in part.boxes], [view for part in parts for view in part.views]
+    return Spread(shape, DTYPE_NAMES[local.dtype], tuple(boxes), views, local, Layout(shape), 1, id(sharded))
 
 
 def _views(local: torch.Tensor, layout: Layout) -> list[torch.Tensor]:

@@ -103,13 +103,13 @@ class Stager:
         late: dict[Device | None, Pairs] = defaultdict(list)
         for copy in self._plan.copies:
             source = sources[copy.source]
-            view = _raw(source.views[copy.part])
+            view = raw(source.views[copy.part])
             device = seam.device_of(view)
             deferred = source.deferred and (device is not None or view.is_cpu)
             (late if deferred else now)[device].append((self._destination(copy.start, view), view))
-        for sample in self._plan.samples:
-            view = _sample(_raw(sources[sample.source].views[sample.part]), sample.length, turn)
-            now[seam.device_of(view)].append((self._destination(sample.start, view), view))
+        for each in self._plan.samples:
+            view = sample(raw(sources[each.source].views[each.part]), each.length, turn)
+            now[seam.device_of(view)].append((self._destination(each.start, view), view))
         if late:
             install_step_hook()
 
@@ -122,8 +122,8 @@ class Stager:
                 device.side_follows_compute()
                 device.compute_waits(device.copy(now[device]))
                 self._late_events.append((device, device.copy(late[device])))
-            for destination, source in now[None]:
-                destination.copy_(source)
+            for destination, view in now[None]:
+                destination.copy_(view)
         except BaseException:
             for device in devices:  # The queued copies still read their sources and write the arena.
                 device.host_waits(device.copy([]))
@@ -153,11 +153,11 @@ class Stager:
         self._memory, self._plan, self._destinations = None, None, {}
 
 
-def _raw(view: torch.Tensor) -> torch.Tensor:
+def raw(view: torch.Tensor) -> torch.Tensor:
     return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
 
 
-def _sample(view: torch.Tensor, count: int, turn: int) -> torch.Tensor:
+def sample(view: torch.Tensor, count: int, turn: int) -> torch.Tensor:
     """Evenly spaced elements. They shift with each save, so that a difference missed once is not missed for ever."""
     total = view.numel()
     step = total // count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import inspect
 import posixpath
 from collections.abc import AsyncIterator, Callable
@@ -55,10 +56,17 @@ class GenericStorage(Storage):
 
     async def _stream(self, key: str, blocks: AsyncIterator[Block]) -> None:
         file = await self._run(self._fs.open, await self._prepare(key), "wb")
+        size = 0
         try:
             async for block in blocks:
                 await self._run(file.write, bytes(block))
+                size += len(block)
             await self._run(file.close)
+            # A backend that cannot write inherits a file class from fsspec that takes bytes and drops them.
+            with contextlib.suppress(FileNotFoundError):
+                if not size or await self._read(key, size - 1, size):
+                    return
+            raise OSError(errno.EINVAL, "the backend did not keep what was written")
         except BaseException:
             # Closing publishes what was written, and so would the garbage collector later. So close, then delete.
             async with asyncio.timeout(self.timeout):

@@ -1,0 +1,177 @@
+import logging
+import math
+import re
+import sys
+
+import pytest
+import torch
+
+import streamckpt
+from streamckpt import Checkpointer
+from tests.support import models
+from tests.support.compare import assert_same
+from tests.support.faults import stalled_writer
+
+
+def saved_steps(run):
+    return [checkpoint.step for checkpoint in streamckpt.checkpoints(run)]
+
+
+def test_steps_saves_when_due_and_at_the_end_and_resumes(disk_or_s3):
+    unbroken = models.build()
+    models.train(unbroken, 9)
+    for init, total, expected in [(0, 5, range(5)), (1, 9, range(5, 9)), (2, 9, range(0))]:
+        state, seen = models.build(init=init), []
+        with Checkpointer(disk_or_s3, state, every=3) as ckpt:
+            for step in ckpt.steps(total):
+                seen.append(step)
+                models.train(state)
+        assert seen == list(expected)
+    assert saved_steps(disk_or_s3) == [3, 5, 6, 9]
+    assert_same(models.contents(state), models.contents(unbroken))
+
+
+def test_a_second_loop_goes_on_without_resuming(run):
+    state = {"count": 0}
+    with Checkpointer(run, state) as ckpt:
+        assert list(ckpt.steps(2)) == [0, 1]
+        state["count"] = 7
+        assert list(ckpt.steps(3)) == [2]
+    assert streamckpt.load(run).state == {"count": 7}
+
+
+def test_requests_and_metrics_take_effect_when_the_step_ends(run):
+    state = {"done": 0}
+    with Checkpointer(run, state) as ckpt:
+        for step in ckpt.steps(100):
+            if step == 1:
+                ckpt.request_save()
+                ckpt.report({"loss": torch.tensor(0.5), "note": "first"})
+                ckpt.report({"gap": math.inf})
+            if step == 2:
+                ckpt.report({"not due": 1})
+            if step == 4:
+                ckpt.request_stop()
+            state["done"] += 1
+    found = streamckpt.checkpoints(run)
+    assert [(each.step, each.metrics) for each in found] == [(2, {"loss": 0.5, "note": "first", "gap": math.inf}), (5, {})]
+    assert [streamckpt.load(each.url).state["done"] for each in found] == [2, 5]
+
+
+def test_calls_that_would_be_off_by_one_are_refused(run):
+    with Checkpointer(run, {}) as ckpt:
+        for step in ckpt.steps(1):
+            for call in (ckpt.save, ckpt.maybe_save, ckpt.resume):
+                with pytest.raises(streamckpt.UsageError, match="inside steps"):
+                    call(step)
+        with pytest.raises(streamckpt.UsageError, match="Pass metrics to save"):
+            ckpt.report({"loss": 1})
+    with pytest.raises(streamckpt.UsageError, match="has been left"):
+        ckpt.save(5)
+
+
+def test_a_break_warns_only_if_progress_is_unsaved(tmp_path):
+    def leave(name, at, then_save=False):
+        with Checkpointer(tmp_path / name, {}, every=2) as ckpt:
+            for step in ckpt.steps(10):
+                if step == at:
+                    break
+            if then_save:
+                ckpt.save(at)
+
+    with pytest.warns(streamckpt.CheckpointWarning, match="after 3 steps, but the last save was at 2") as caught:
+        leave("a", 3)
+    assert caught[0].filename == __file__
+    leave("b", 4)
+    leave("c", 3, then_save=True)
+
+
+def test_an_exception_starts_no_save_and_the_pending_one_is_finished(run):
+    with pytest.raises(KeyError), stalled_writer() as go, Checkpointer(run, {"a": torch.ones(1)}, every=2) as ckpt:
+        for step in ckpt.steps(10):
+            if step == 3:
+                go.set()
+                raise KeyError
+    assert saved_steps(run) == [2]
+
+
+def test_a_loop_of_ones_own(run):
+    with Checkpointer(run, {"a": torch.ones(1000)}, every=2) as ckpt:
+        assert ckpt.resume() == 0
+        handles = [ckpt.maybe_save(step, {"loss": step}) for step in range(5)]
+        assert [handle and handle.step for handle in handles] == [None, None, 2, None, 4]
+        ckpt.wait()
+        with stalled_writer() as go:
+            handle = ckpt.save(5)
+            assert not handle.done() and handle.stats.stored_bytes is None and saved_steps(run) == [2, 4]
+            go.set()
+            handle.wait()
+        assert handle.done() and handle.stats.raw_bytes == 4000
+        assert 0 < handle.stats.stall_seconds < handle.stats.duration_seconds
+    last = streamckpt.checkpoints(run)[-1]
+    on_disk = sum(file.stat().st_size for file in (run / "step-00000005").glob("*/*"))
+    assert (last.stored_bytes, handle.stats.stored_bytes, last.world_size) == (on_disk, on_disk, 1)
+    with Checkpointer(run, {"a": torch.ones(1000)}, every=2) as ckpt:
+        assert ckpt.maybe_save(ckpt.resume(4)) is None
+
+
+def test_resume_restores_random_state_and_load_does_not(run):
+    streamckpt.save(run, {"a": 1})
+    expected = torch.rand(2)
+    assert streamckpt.load(run).state == streamckpt.load(run, {"a": 0}).state == {"a": 1}
+    assert not torch.equal(torch.rand(2), expected)
+    with Checkpointer(run, {"a": 0}) as ckpt:
+        ckpt.resume()
+    assert torch.equal(torch.rand(2), expected)
+
+
+def test_resume_wants_every_saved_entry(run):
+    streamckpt.save(run, {"a": 1, "b": 2})
+    with Checkpointer(run, {"a": 0}) as ckpt, pytest.raises(streamckpt.StateMismatchError, match="Not in the state: b"):
+        ckpt.resume()
+
+
+def test_one_line_for_each_commit_and_each_resume(run, caplog):
+    caplog.set_level(logging.INFO, "streamckpt")
+    for total in (1, 2):
+        with Checkpointer(run, {"a": torch.ones(1000)}) as ckpt:
+            list(ckpt.steps(total))
+    form = r"(\w+ step \d): 4.0 kB raw, [\d.]+ kB stored, stall \d+ ms, took [\d.]+ s"
+    found = [re.fullmatch(form, message)[1] for message in caplog.messages]
+    assert found == ["committed step 1", "resumed step 1", "committed step 2"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"every": 0},
+        {"every": 1.5},
+        {"overlap": "some"},
+        {"compression": "zstd"},
+        {"on_resize": "ignore"},
+        {"timeout": -1},
+        {"group": "world"},
+        {"per_rank": [3]},
+        {"layouts": {"a": (1, 2)}},
+        {"storage_options": "anon"},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(run, options):
+    with pytest.raises(streamckpt.UsageError, match=next(iter(options))), Checkpointer(run, {}, **options):
+        sys.exit("not reached")
+    assert not run.exists()
+
+
+def test_bad_arguments_are_named(run):
+    with pytest.raises(streamckpt.UsageError, match="state is a dict"):
+        Checkpointer(run, torch.nn.Linear(1, 1))
+    with Checkpointer(run, {}) as ckpt:
+        for step in (-1, 1.0, "3", True):
+            with pytest.raises(streamckpt.UsageError, match="count of steps"):
+                ckpt.save(step)
+        for metrics in ({"loss": torch.ones(2)}, {1: 2}, {"text": "x" * 20_000}):
+            with pytest.raises(streamckpt.UsageError, match="metric"):
+                ckpt.save(1, metrics)
+        with pytest.raises(streamckpt.UsageError, match="gave no batch"):
+            next(ckpt.batches([], 1))

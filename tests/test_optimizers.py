@@ -1,0 +1,277 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedulers
+
+import streamckpt
+from tests.support import models
+from tests.support.compare import assert_same
+from tests.support.ranks import on_ranks
+
+OPTIMIZERS = {
+    name: getattr(optim, name)
+    for name in "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop".split()
+} | {
+    "SGD": partial(optim.SGD, lr=0.1, momentum=0.9),
+    "fused": partial(optim.AdamW, fused=True),
+    "tensor lr": lambda params: optim.Adam(params, lr=torch.tensor(0.01), amsgrad=True),
+}
+
+
+def mlp(init, dtype=torch.float32):
+    torch.manual_seed(init)
+    return nn.Sequential(nn.Linear(4, 5, bias=False), nn.Tanh(), nn.Linear(5, 3, bias=False)).to(dtype)
+
+
+def fit(model, optimizer, steps, *others):
+    def closure():
+        optimizer.zero_grad()
+        loss = model(torch.linspace(-1, 1, 8).view(2, 4).to(model[0].weight.dtype)).sub(1).square().sum()
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+        for other in others:
+            other.step()
+
+
+@pytest.mark.parametrize("dirty", [False, True], ids=["fresh", "already stepped"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_resumes_exactly(run, name, dirty):
+    def make(init):
+        model = mlp(init)
+        return model, OPTIMIZERS[name](model.parameters())
+
+    model, optimizer = make(0)
+    fit(model, optimizer, 3)
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+    assert_same(streamckpt.load(run).state["optim"], optimizer.state_dict())
+    other, other_optimizer = make(1)
+    fit(other, other_optimizer, 5 * dirty)
+    streamckpt.load(run, {"optim": other_optimizer, "model": other})
+    fit(model, optimizer, 3)
+    fit(other, other_optimizer, 3)
+    assert_same([other.state_dict(), other_optimizer.state_dict()], [model.state_dict(), optimizer.state_dict()])
+
+
+def _finish(run):
+    state = models.build(init=1)
+    with streamckpt.Checkpointer(run, state) as ckpt:
+        assert ckpt.resume() == 3
+    models.train(state, 3)
+    return models.contents(state)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_new_process_continues_an_unbroken_run(run, gradients):
+    state = models.build()
+    models.train(state, 3)
+    for parameter in state["model"].parameters() if gradients else ():
+        parameter.grad = torch.ones_like(parameter)
+    streamckpt.save(run, state, 3)
+    streamckpt.load(run, state)
+    assert all(p.grad.eq(1).all() if gradients else p.grad is None for p in state["model"].parameters())
+    unbroken = models.build()
+    models.train(unbroken, 6)
+    assert_same(on_ranks(0, _finish, run)[0], models.contents(unbroken))
+
+
+def test_saving_before_the_first_step_changes_nothing_and_restores_no_state(run):
+    plain = models.build()
+    models.train(plain, 2)
+    state = models.build()
+    streamckpt.save(run, state)
+    models.train(state, 2)
+    assert_same(models.contents(state), models.contents(plain))
+    streamckpt.load(run, state)
+    assert not state["optim"].state
+
+
+SCHEDULERS = {
+    "warm-up and cosine": lambda o: schedulers.SequentialLR(
+        o, [schedulers.LinearLR(o, 0.1, total_iters=3), schedulers.CosineAnnealingLR(o, 12)], [3]
+    ),
+    "multi-step": lambda o: schedulers.MultiStepLR(o, [2, 8]),
+    "one cycle": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=20),
+    "cyclic": lambda o: schedulers.CyclicLR(o, 0.01, 0.1, 3, cycle_momentum=False),
+    "lambda": lambda o: schedulers.LambdaLR(o, lambda step: 1 / (step + 1)),
+    "restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 4),
+}
+
+
+@pytest.mark.parametrize("order", [("model", "optim", "sched"), ("sched", "optim", "model")])
+@pytest.mark.parametrize("lr", [float, torch.tensor])
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_the_learning_rate_goes_on_as_it_would_have(run, name, lr, order):
+    def make():
+        model = mlp(0)
+        optimizer = optim.AdamW([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": lr(0.5)}], lr(0.1))
+        state = {"model": model, "optim": optimizer, "sched": SCHEDULERS[name](optimizer)}
+        return {key: state[key] for key in order}
+
+    def rates(state):
+        for _ in range(6):
+            fit(state["model"], state["optim"], 1, state["sched"])
+            yield [float(group["lr"]) for group in state["optim"].param_groups]
+
+    state, resumed = make(), make()
+    list(rates(state))
+    streamckpt.save(run, state)
+    streamckpt.load(run, resumed)
+    assert list(rates(resumed)) == list(rates(state))
+
+
+def test_two_optimizers_a_scaler_and_an_average(run):
+    def make(init):
+        model = mlp(init)
+        first, second = optim.Adam(model[0].parameters()), optim.SGD(model[2].parameters(), 0.1, momentum=0.5)
+        scaler, average = torch.amp.GradScaler("cpu", growth_interval=2), optim.swa_utils.AveragedModel(model)
+        plateau = schedulers.ReduceLROnPlateau(first, patience=1)
+        return {"model": model, "optims": [first, second], "scaler": scaler, "average": average, "plateau": plateau}
+
+    def advance(state):
+        for _ in range(3):
+            state["scaler"].scale(state["model"](torch.ones(4)).sum()).backward()
+            for optimizer in state["optims"]:
+                state["scaler"].step(optimizer)
+                optimizer.zero_grad()
+            state["scaler"].update()
+            state["average"].update_parameters(state["model"])
+            state["plateau"].step(1.0)
+        return [each.state_dict() for value in state.values() for each in (value if type(value) is list else [value])]
+
+    state, resumed = make(0), make(1)
+    advance(state)
+    streamckpt.save(run, state)
+    streamckpt.load(run, resumed)
+    assert_same(advance(resumed), advance(state))
+
+
+class MasterWeights:
+    """Steps fp32 copies of bf16 parameters. Like many such wrappers, it leaves them out of its state dict."""
+
+    def __init__(self, params):
+        self.params = list(params)
+        self.masters = [param.detach().float() for param in self.params]
+        self.inner = optim.Adam(self.masters, 0.01)
+
+    def zero_grad(self):
+        for param in self.params:
+            param.grad = None
+
+    def step(self, closure):
+        closure()
+        for param, master in zip(self.params, self.masters, strict=True):
+            master.grad = param.grad.float()
+        self.inner.step()
+        for param, master in zip(self.params, self.masters, strict=True):
+            param.data.copy_(master)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class SharesGroups(optim.Optimizer):
+    """As SAM does: the state that matters is in an inner optimizer, which state_dict() does not reach."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.base = optim.Adam(self.param_groups, 0.01)
+        self.param_groups = self.base.param_groups
+
+    def step(self, closure):
+        self.base.step(closure)
+        self.param_groups[0]["lr"] *= 0.9
+
+
+class WideState(optim.Optimizer):
+    """Its state is not of its parameters' dtype, and not all tensors."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self, closure):
+        closure()
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state.setdefault("sum", torch.zeros_like(param, dtype=torch.float32)).add_(param.grad.float() / 3)
+            state.update(signs=param.grad.sign().to(torch.int8), mode="fast", trail=[*state.get("trail", []), 1])
+            param.data.sub_(state["sum"] / self.state["calls"], alpha=0.01)
+
+
+@pytest.mark.parametrize("kind", [MasterWeights, SharesGroups, WideState])
+def test_wrappers_and_state_of_other_types(run, kind):
+    model, other = mlp(0, torch.bfloat16), mlp(1, torch.bfloat16)
+    optimizer, other_optimizer = kind(model.parameters()), kind(other.parameters())
+    fit(model, optimizer, 3)
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+    streamckpt.load(run, {"model": other, "optim": other_optimizer})
+    for _ in range(2):
+        assert_same(other.state_dict(), model.state_dict())
+        assert_same(other_optimizer.state_dict(), optimizer.state_dict())
+        fit(model, optimizer, 4)
+        fit(other, other_optimizer, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("make", [optim.SparseAdam, partial(optim.SGD, lr=0.1, momentum=0.9)])
+def test_sparse_gradients(run, make):
+    def advance(model, optimizer):
+        for rows in ([1, 1], [2]):
+            optimizer.zero_grad()
+            model(torch.tensor(rows)).square().sum().backward()
+            optimizer.step()
+
+    pairs = [(model, make(model.parameters())) for model in (nn.Embedding(4, 2, sparse=True) for _ in range(2))]
+    advance(*pairs[0])
+    streamckpt.save(run, dict(enumerate(pairs[0])))
+    streamckpt.load(run, dict(enumerate(pairs[1])))
+    for pair in pairs:
+        advance(*pair)
+    assert_same(pairs[1][0].weight, pairs[0][0].weight)
+
+
+def test_state_follows_names_when_the_order_changes(run):
+    model, other = mlp(0), mlp(1)
+    optimizer, reversed_optimizer = optim.Adam(model.parameters()), optim.Adam(list(other.parameters())[::-1])
+    fit(model, optimizer, 2)
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+    streamckpt.load(run, {"model": other, "optim": reversed_optimizer})
+    assert_same([reversed_optimizer.state[p] for p in other.parameters()], [optimizer.state[p] for p in model.parameters()])
+
+
+@pytest.mark.parametrize("saved_with_model", [False, True])
+def test_state_follows_positions_when_one_side_has_no_model(run, saved_with_model):
+    model, other = mlp(0), mlp(1)
+    optimizer, other_optimizer = optim.Adam(model.parameters()), optim.Adam(other.parameters())
+    fit(model, optimizer, 2)
+    streamckpt.save(run, {"optim": optimizer} | ({"model": model} if saved_with_model else {}))
+    before = copy.deepcopy(other.state_dict())
+    streamckpt.load(run, {"optim": other_optimizer} | ({} if saved_with_model else {"model": other}), strict=saved_with_model)
+    assert_same(other_optimizer.state_dict(), optimizer.state_dict())
+    assert_same(other.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda model: optim.SGD(model.parameters()), "optim is a SGD, but a Adam was saved"),
+        (lambda model: optim.Adam(model[0].parameters()), "Not in the state: optim.state.model.2.weight"),
+        (lambda model: optim.Adam(model.parameters()), "model.0.weight and model.2.weight, which were saved with different"),
+    ],
+)
+def test_an_optimizer_that_does_not_fit_is_refused(run, make, message):
+    model = mlp(0)
+    optimizer = optim.Adam([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 1.0}])
+    fit(model, optimizer, 1)
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+    with pytest.raises(streamckpt.StateMismatchError, match=message):
+        streamckpt.load(run, {"model": model, "optim": make(model)})

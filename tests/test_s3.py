@@ -1,0 +1,97 @@
+"""S3 when it misbehaves."""
+
+import collections
+import threading
+
+import pytest
+import torch
+
+import streamckpt
+from streamckpt.storage import base
+from tests.support.compare import assert_same, counting, files_of
+from tests.support.proxy import proxy
+
+
+def large():
+    return {"a": counting(9 << 20)}  # Three parts.
+
+
+@pytest.mark.parametrize("fault", ["throttle", "crash", "reset", "lose reply"])
+def test_the_first_try_of_every_request_fails(s3_server, s3_run, fault):
+    tries = collections.Counter()
+
+    def decide(method, path, headers):
+        request = (method, path.partition("uploadId=")[0], "partNumber" in path and path.rpartition("partNumber=")[2][:1], headers["Range"])
+        tries[request] += 1
+        # The reply to a create is what tells us the upload's id, so one that is lost leaves an upload that none can abort.
+        return fault if tries[request] == 1 and not (fault == "lose reply" and path.endswith("?uploads")) else None
+
+    with proxy(s3_server, decide) as options:
+        streamckpt.save(s3_run, large(), compression="none", storage_options=options)
+        assert_same(streamckpt.load(s3_run, storage_options=options).state, large())
+    assert s3_server.uploads(s3_run) == []
+
+
+def test_a_cut_download_is_retried_and_reads_are_merged(s3_server, s3_run):
+    streamckpt.save(s3_run, large(), compression="none")
+    ranges = []
+
+    def decide(method, path, headers):
+        if path.endswith(".data"):
+            ranges.append(headers["Range"])
+            return "cut reply" if ranges.count(ranges[-1]) == 1 else None
+
+    with proxy(s3_server, decide) as options:
+        assert_same(streamckpt.load(s3_run, storage_options=options).state, large())
+    assert len(set(ranges)) == 6  # For 36 chunks.
+
+
+def test_parts_are_sent_in_parallel(s3_server, s3_run):
+    together = threading.Barrier(3)
+    with proxy(s3_server, lambda method, path, _: "partNumber" in path and together.wait(12) and None) as options:
+        streamckpt.save(s3_run, large(), compression="none", storage_options=options)
+    assert not together.broken
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("deny", streamckpt.StorageAccessError), ("throttle", streamckpt.StorageError)])
+def test_a_lasting_fault_aborts_the_upload(s3_server, s3_run, monkeypatch, fault, kind):
+    monkeypatch.setattr(base, "RETRY_SECONDS", 0.5)
+    with proxy(s3_server, lambda _, path, __: "partNumber=2" in path and fault) as options, pytest.raises(kind):
+        streamckpt.save(s3_run, large(), compression="none", storage_options=options)
+    assert (s3_server.uploads(s3_run), streamckpt.checkpoints(s3_run)) == ([], [])
+
+
+def test_wrong_credentials(s3_server, s3_run):
+    options = {"key": "test", "secret": "not-the-secret"}
+    with proxy(s3_server, lambda *_: "deny") as denying:
+        options |= {} if s3_server.checks_credentials else denying
+        for call in (streamckpt.load, lambda url, **more: streamckpt.Checkpointer(url, {}, **more).resume()):
+            with pytest.raises(streamckpt.StorageAccessError, match="Check the credentials") as raised:
+                call(s3_run, storage_options=options)
+            assert "not-the-secret" not in str(raised.value)
+
+
+def test_no_credentials(s3_run, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(streamckpt.StorageAccessError, match="Unable to locate credentials"):
+        streamckpt.save(s3_run, {})
+
+
+def test_a_missing_bucket_is_not_an_empty_run(s3_server):
+    with pytest.raises(streamckpt.CheckpointNotFoundError, match="bucket"):
+        streamckpt.checkpoints("s3://no-such-bucket/run")
+
+
+def test_an_endpoint_that_never_answers(s3_server, s3_run):
+    with proxy(s3_server, lambda *_: "reset") as options, pytest.raises(streamckpt.StorageError, match="storage is up"):
+        streamckpt.load(s3_run, storage_options=options)
+
+
+def test_credentials_are_not_stored(s3_run, tmp_path):
+    import s3fs
+
+    streamckpt.save(s3_run, {"a": torch.ones(1)}, storage_options={"key": "test", "secret": "testsecret"})
+    s3fs.S3FileSystem(skip_instance_cache=True).get(s3_run, str(tmp_path / "copy"), recursive=True)
+    assert not any(b"testsecret" in data for data in files_of(tmp_path).values())
+    assert streamckpt.verify(tmp_path / "copy").step == 0

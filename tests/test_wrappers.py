@@ -1,0 +1,185 @@
+"""Real ranks under each wrapper: exact resumes, and any layout into any other."""
+
+import itertools
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.utils.data import DataLoader, DistributedSampler
+
+import streamckpt
+from streamckpt import Checkpointer
+from tests.support import models
+from tests.support.compare import assert_same, assert_same_items, full
+from tests.support.formats import read_tensors
+from tests.support.ranks import on_ranks, passes_on_ranks
+
+STACKS = [
+    *[(1, name) for name in ("plain", "dp", "compile", "recompute+compile_blocks+dp+compile", "fsdp1", "fsdp1_orig")],
+    *[(2, name) for name in ("ddp", "compile+ddp", "recompute+ddp+compile", "fsdp2", "recompute+compile_blocks+fsdp2")],
+    *[(2, name) for name in ("tp", "fsdp1", "recompute+fsdp1_orig", "fsdp1_grad_op")],
+    *[(3, name) for name in ("zero", "fsdp1_orig")],
+    *[(4, name) for name in ("hsdp", "fsdp2_tp")],
+]
+
+
+def _resumes_exactly(wrappers, run):
+    unbroken = models.build(wrappers)
+    losses, halfway = models.train(unbroken, 3), models.contents(unbroken)
+    losses += models.train(unbroken, 3)
+
+    state = models.build(wrappers)
+    with Checkpointer(run, state, every=3, overlap="all") as ckpt:
+        ckpt.save(0)
+        assert [models.train(state)[0] for _ in ckpt.steps(6)] == losses
+    state = models.build(wrappers, init=1)
+    with Checkpointer(run, state) as ckpt:
+        assert ckpt.resume(3) == 3
+        assert [models.train(state)[0] for _ in ckpt.steps(6)] == losses[3:]
+    assert_same(models.contents(state), models.contents(unbroken))
+    return halfway
+
+
+@pytest.mark.parametrize(("size", "wrappers"), STACKS)
+def test_a_resumed_run_equals_an_unbroken_one_and_loads_unwrapped(run, size, wrappers):
+    expected = passes_on_ranks(size, _resumes_exactly, wrappers, run)[0]
+    plain = models.build(init=2)
+    streamckpt.load(run, plain, 3)
+    assert_same(models.contents(plain), expected)
+
+    plain, whole = models.build(init=3), streamckpt.load(run, step=3).state
+    for name, value in plain.items():
+        value.load_state_dict(whole[name])
+    assert_same(models.contents(plain), expected)
+
+    tensors = read_tensors(run / "step-00000003")
+    for name in plain["model"].state_dict():
+        assert_same(torch.from_numpy(tensors[f"model.{name}"]), expected[name])
+
+
+def _passes_it_on(wrappers, run, expected):
+    state = models.build(wrappers, init=len(wrappers))
+    step = streamckpt.load(run, state).step if expected else 0
+    if expected:
+        assert_same(models.contents(state), expected)
+    models.train(state, 2)
+    streamckpt.save(run, state, step + 2)
+    return models.contents(state)
+
+
+def test_a_run_moves_through_every_layout_and_world_size(run):
+    chain = [(2, "fsdp2"), (3, "fsdp2"), (4, "fsdp2_tp"), (3, "fsdp1"), (3, "zero"), (3, "ddp"), (2, "fsdp1_orig"), (2, "tp")]
+    expected = None
+    for size, wrappers in [*chain, (4, "hsdp"), (2, "zero"), (4, "fsdp1"), (1, "plain"), (4, "fsdp2_tp"), (2, "fsdp1")]:
+        expected = passes_on_ranks(size, _passes_it_on, wrappers, run, expected)[0]
+
+
+def _forward_restore_forward(wrappers, run):
+    tokens = torch.arange(7)
+    saved, live = (models.build(wrappers, init)["model"].eval() for init in (0, 1))
+    with torch.no_grad():
+        expected = saved(tokens)
+        streamckpt.save(run, {"model": saved})
+        assert not torch.equal(live(tokens), expected)
+        streamckpt.load(run, {"model": live})
+        assert_same([live(tokens), saved(tokens)], [expected] * 2)
+
+
+@pytest.mark.parametrize("wrappers", ["fsdp2", "fsdp1", "fsdp1_orig", "fsdp1_grad_op"])
+def test_a_restore_after_a_forward_pass_takes_effect(run, wrappers):
+    passes_on_ranks(2, _forward_restore_forward, wrappers, run)
+
+
+def _factored_state(run):
+    def make(init):
+        model = models.build("fsdp2", init)["model"]
+        optimizer = torch.optim.Adafactor(model.blocks.parameters())
+        return {"model": model, "optim": optimizer, "sched": torch.optim.lr_scheduler.StepLR(optimizer, 9)}
+
+    state, resumed = make(0), make(1)
+    models.train(state, 2)
+    state["model"].zero_grad()
+    streamckpt.save(run, state)
+    streamckpt.load(run, resumed)
+    for each in (state, resumed):
+        models.seed(5)
+        models.train(each, 2)
+    assert_same(models.contents(resumed), models.contents(state))
+
+
+def test_adafactor_under_fsdp2(run):
+    passes_on_ranks(2, _factored_state, run)
+
+
+def _mixed_precision_buffers(run):
+    def make(init):
+        models.seed(init)
+        policy = fsdp.MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.bfloat16)
+        return fsdp.FullyShardedDataParallel(models.Net().eval(), device_id=torch.device("cpu"), mixed_precision=policy)
+
+    saved, fresh = make(0), make(1)
+    with torch.no_grad():
+        expected = saved(torch.arange(7))
+        streamckpt.save(run, {"model": saved})
+        streamckpt.load(run, {"model": fresh})
+        assert_same(fresh(torch.arange(7)), expected)
+        assert_same_items({k: full(v) for k, v in fresh.state_dict().items()}, {k: full(v) for k, v in saved.state_dict().items()})
+
+
+def test_fsdp1_with_mixed_precision(run):
+    passes_on_ranks(2, _mixed_precision_buffers, run)
+
+
+def _job(wrappers, url, die_in):
+    """Returns the contents at the end, and the step that it began with."""
+    state = models.build(wrappers)
+    data = torch.arange(7 * 8).remainder(7).view(14, 4)
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data), num_workers=int(die_in is None))
+    seen = []
+
+    def train(batches):
+        for step, batch in batches:
+            if step == die_in:
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            seen.append(step)
+            state["model"](batch).square().mean().backward()
+            models.train(state)
+
+    def epochs():
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    if url is None:
+        train(zip(range(12), epochs(), strict=False))
+    else:
+        with Checkpointer(url, state, every=3) as ckpt:
+            train(ckpt.batches(loader, 12))
+    return models.contents(state), seen[0]
+
+
+@pytest.mark.parametrize("wrappers", ["ddp", "fsdp2"])
+def test_a_killed_job_resumes_bit_for_bit(disk_or_s3, wrappers):
+    assert on_ranks(2, _job, wrappers, disk_or_s3, 9) == [-signal.SIGKILL] * 2
+    resumed, unbroken = (passes_on_ranks(2, _job, wrappers, url, None) for url in (disk_or_s3, None))
+    assert resumed[0][1] in (6, 9)  # The save of step 9 had only just begun.
+    assert_same([contents for contents, _ in resumed], [contents for contents, _ in unbroken])
+
+
+def _resume_elsewhere(wrappers, run):
+    state = models.build(wrappers, init=7)
+    with Checkpointer(run, state) as ckpt, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", streamckpt.CheckpointWarning)
+        return ckpt.resume(), models.contents(state), [str(warning.message) for warning in caught]
+
+
+def test_resume_on_another_world_size_warns_about_random_state(run):
+    expected = passes_on_ranks(2, _passes_it_on, "fsdp2", run, None)[0]
+    for step, contents, (warning,) in passes_on_ranks(3, _resume_elsewhere, "fsdp2", run):
+        assert step == 2 and "torch's global generator" in warning
+        assert_same(contents, expected)
