@@ -82,7 +82,7 @@ class Checkpointer:
         )
         self._opened: Job | None = None
         self._completed: int | None = None  # None until this job has resumed or saved.
-        self._saved: int | None = None
+        self._left_early = False
         self._loop: weakref.ref[Generator[Any, None, None]] | None = None
         self._in_step = False
         self._feed: Feed | None = None
@@ -96,7 +96,8 @@ class Checkpointer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._make_job = None
-        if self._opened is None:
+        job = self._opened
+        if job is None:
             return
         if error is not None and not isinstance(error, Exception):
             # sys.exit(0) must not hide a failed save, so this one is left to the end of the process.
@@ -108,9 +109,9 @@ class Checkpointer:
                 raise
             log.error("a save failed too: %s", failure)
             error.add_note(f"A pending save failed too. {type(failure).__name__}: {failure}")
-        if error is None and self._completed and self._completed != self._saved:
+        if error is None and self._left_early and self._completed != (saved := job.saved_step() or 0):
             warn(
-                f"The loop was left after {self._completed} steps, but the last save was at {self._saved or 0}. "
+                f"The loop was left after {self._completed} steps, but the last save was at {saved}. "
                 "To end it with a save, call request_stop() instead of break."
             )
 
@@ -169,7 +170,7 @@ class Checkpointer:
             return 0
         job.resumed_from(outcome.head.attempt)
         self._selection.trained = set(outcome.stored)
-        self._completed = self._saved = outcome.head.attempt.step
+        self._completed = outcome.head.attempt.step
         self._feed, self._resumed_position = None, outcome.position
         if job.ranks.rank == 0:
             duration = time.perf_counter() - began
@@ -252,13 +253,13 @@ class Checkpointer:
     def _run(self, start: int, total: int, item: Callable[[int], T]) -> Generator[T, None, None]:
         for step in range(start, total):
             value = item(step)
-            self._in_step, self._metrics = True, {}
+            self._in_step, self._left_early, self._metrics = True, True, {}
             try:
                 yield value
             finally:
                 self._in_step = False
             del value
-            self._completed = step + 1
+            self._completed, self._left_early = step + 1, False
             due, stop = self._boundary(step + 1, can_stop=True)
             if due or stop or step + 1 == total:
                 self._save(step + 1, self._metrics)
@@ -281,12 +282,12 @@ class Checkpointer:
         return save, stop
 
     def _is_due(self, step: int) -> bool:
-        return self._every is not None and step > 0 and step % self._every == 0 and step != self._saved
+        return self._every is not None and step > 0 and step % self._every == 0 and step != self._job().saved_step()
 
     def _save(self, step: int, metrics: MetricsLike) -> SaveHandle:
         position = self._feed.position if self._feed else lambda: self._resumed_position
         handle = self._job().save(self._state, step, metrics, position)
-        self._completed = self._saved = step
+        self._completed = step
         return handle
 
     def _refuse_in_loop(self, call: str, remedy: str) -> None:

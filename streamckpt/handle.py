@@ -73,11 +73,11 @@ class SaveHandle:
         while not concurrent.futures.wait([self._verdict], _LOOK_EVERY).done:
             self._look()
 
-    def _committed(self) -> bool:
-        return self._verdict.done() and self._verdict.exception() is None
+    def _failed(self) -> bool:
+        return self._verdict.done() and self._verdict.exception() is not None
 
     def _has_unreported_failure(self) -> bool:
-        return self._verdict.done() and not self._reported and not self._committed()
+        return self._failed() and not self._reported
 
     def _note_fence(self, seconds: float) -> None:
         with self._lock:

@@ -84,10 +84,16 @@ class Job:
         self.pending._settle()
         self.stager.finish()
         pending, self.pending = self.pending, None
-        if pending._committed():
+        if not pending._failed():
             self._parent = pending._attempt
         elif pending._has_unreported_failure():
             pending.wait()
+
+    def saved_step(self) -> int | None:
+        """Of the checkpoint that this job last resumed from or saved, counting one that is still under way."""
+        if self.pending is not None and not self.pending._failed():
+            return self.pending.step
+        return None if self._parent is None else self._parent.step
 
     def has_failed(self) -> bool:
         return self.pending is not None and self.pending._has_unreported_failure()

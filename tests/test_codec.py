@@ -20,7 +20,9 @@ def bytes_of(tensor):
     return tensor.view(torch.uint8).numpy()
 
 
-@given(st.sampled_from([1, 2, 4, 8]), st.integers(1, 3000), st.lists(st.sampled_from([1, 7, 256]), min_size=8, max_size=8))
+@given(
+    st.sampled_from([1, 2, 4, 8]), st.integers(1, 3000), st.lists(st.sampled_from([1, 7, 256]), min_size=8, max_size=8)
+)
 def test_any_mix_of_planes_comes_back(width, count, ranges):
     raw = np.random.default_rng(count).integers(ranges[:width], size=(count, width)).astype(np.uint8).ravel()
     assert codec.decode(encode(raw, width), len(raw), codec.checksum(raw)).tobytes() == raw.tobytes()

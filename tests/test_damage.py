@@ -42,7 +42,9 @@ def test_any_flip_or_cut_is_found_or_harmless(run, step):
     assert found > 135
 
 
-@pytest.mark.parametrize("harm", [lambda path: flip(path, 900), lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize(
+    "harm", [lambda path: flip(path, 900), lambda path: path.unlink(), lambda path: path.write_bytes(b"")]
+)
 def test_verify_names_the_file_and_the_entry(run, step, harm):
     (data,) = step.glob("*/*.data")
     harm(data)

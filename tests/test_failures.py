@@ -72,7 +72,10 @@ def test_a_brief_fault_is_retried_and_a_lasting_one_reaches_all_ranks(run):
 def _fails_in_the_loop(run, rank, suffix):
     with Checkpointer(run, {"a": counting(3)}) as ckpt:
         ckpt.save(0).wait()
-        with on_rank(rank, disk_full(lambda key: key.endswith(suffix))), pytest.raises(streamckpt.StorageError, match="No space"):
+        with (
+            on_rank(rank, disk_full(lambda key: key.endswith(suffix))),
+            pytest.raises(streamckpt.StorageError, match="No space"),
+        ):
             for step in ckpt.steps(10**9):
                 if step == 0:
                     ckpt.request_save()
@@ -113,7 +116,9 @@ def test_an_absent_rank_is_named(run, warm):
 def _disagree(run):
     rank = dist.get_rank()
     with Checkpointer(run, {}) as ckpt:
-        with pytest.raises(streamckpt.RankMismatchError, match=r"ranks 0, 2 at save\(step=5\); rank 1 at save\(step=6\)"):
+        with pytest.raises(
+            streamckpt.RankMismatchError, match=r"ranks 0, 2 at save\(step=5\); rank 1 at save\(step=6\)"
+        ):
             ckpt.save(5 + rank % 2)
         with pytest.raises(streamckpt.RankMismatchError, match="rank 0 at resume"):
             ckpt.save(1) if rank else ckpt.resume()

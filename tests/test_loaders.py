@@ -44,14 +44,18 @@ def forked(kind, data, **options):
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Numbers(noisy=True), 3, shuffle=True),
-    "own generator": lambda: DataLoader(Numbers(), 3, shuffle=True, generator=torch.Generator().manual_seed(random.getrandbits(9))),
+    "own generator": lambda: DataLoader(
+        Numbers(), 3, shuffle=True, generator=torch.Generator().manual_seed(random.getrandbits(9))
+    ),
     "weighted": lambda: DataLoader(Numbers(), 3, sampler=WeightedRandomSampler([1.0] * 11, 11)),
     "set_epoch": lambda: DataLoader(Numbers(), 3, sampler=distributed()),
     "iterable": lambda: DataLoader(Shuffled(), 3),
     "workers": lambda: forked(DataLoader, Numbers(noisy=True), shuffle=True),
     "persistent workers": lambda: forked(DataLoader, Numbers(), shuffle=True, persistent_workers=True),
     "stateful": lambda: StatefulDataLoader(Numbers(noisy=True), 3, shuffle=True),
-    "stateful own generator": lambda: StatefulDataLoader(Numbers(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "stateful own generator": lambda: StatefulDataLoader(
+        Numbers(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
     "stateful set_epoch": lambda: StatefulDataLoader(Numbers(), 3, sampler=distributed()),
     "stateful workers": lambda: forked(StatefulDataLoader, Numbers(), shuffle=True),
     "stateful workers set_epoch": lambda: forked(StatefulDataLoader, Numbers(), sampler=distributed()),

@@ -54,7 +54,10 @@ def test_requests_and_metrics_take_effect_when_the_step_ends(run):
                 ckpt.request_stop()
             state["done"] += 1
     found = streamckpt.checkpoints(run)
-    assert [(each.step, each.metrics) for each in found] == [(2, {"loss": 0.5, "note": "first", "gap": math.inf}), (5, {})]
+    assert [(each.step, each.metrics) for each in found] == [
+        (2, {"loss": 0.5, "note": "first", "gap": math.inf}),
+        (5, {}),
+    ]
     assert [streamckpt.load(each.url).state["done"] for each in found] == [2, 5]
 
 

@@ -22,9 +22,15 @@ from tests.support.ranks import passes_on_ranks
 
 def arenas():
     """The mapped bytes and the descriptors."""
-    spans = [line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if "streamckpt-arena" in line]
+    spans = [
+        line.split()[0].split("-")
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if "streamckpt-arena" in line
+    ]
     links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    return sum(int(stop, 16) - int(start, 16) for start, stop in spans), sum("streamckpt-arena" in link for link in links)
+    return sum(int(stop, 16) - int(start, 16) for start, stop in spans), sum(
+        "streamckpt-arena" in link for link in links
+    )
 
 
 def _thirty_saves(run):
@@ -117,7 +123,9 @@ def test_the_ranks_in_a_cgroup_are_counted_together(tmp_path, version):
 
 
 def _commit_from(ranks, peaks):
-    held = [Held(Tensor(path=(f"t{n}",), dtype="uint8", shape=(ranks, 4), scope="sharded"), 0, ranks) for n in range(100)]
+    held = [
+        Held(Tensor(path=(f"t{n}",), dtype="uint8", shape=(ranks, 4), scope="sharded"), 0, ranks) for n in range(100)
+    ]
     boxes = [Box((rank, 0), (1, 4)) for rank in range(ranks)]
     catalog = make_plan(Holdings([held], [0] * ranks, [[(box,)] for box in boxes]), 0).catalog
     file = DataFile("step-00000001/1-1/rank-00000.a.data", 500)

@@ -11,10 +11,8 @@ from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.ranks import on_ranks
 
-OPTIMIZERS = {
-    name: getattr(optim, name)
-    for name in "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop".split()
-} | {
+NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop"
+OPTIMIZERS = {name: getattr(optim, name) for name in NAMES.split()} | {
     "SGD": partial(optim.SGD, lr=0.1, momentum=0.9),
     "fused": partial(optim.AdamW, fused=True),
     "tensor lr": lambda params: optim.Adam(params, lr=torch.tensor(0.01), amsgrad=True),
@@ -109,7 +107,9 @@ SCHEDULERS = {
 def test_the_learning_rate_goes_on_as_it_would_have(run, name, lr, order):
     def make():
         model = mlp(0)
-        optimizer = optim.AdamW([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": lr(0.5)}], lr(0.1))
+        optimizer = optim.AdamW(
+            [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": lr(0.5)}], lr(0.1)
+        )
         state = {"model": model, "optim": optimizer, "sched": SCHEDULERS[name](optimizer)}
         return {key: state[key] for key in order}
 
@@ -199,12 +199,13 @@ class WideState(optim.Optimizer):
 
     def step(self, closure):
         closure()
-        self.state["calls"] = self.state.get("calls", 0) + 1
+        calls = self.state.pop("calls", 0) + 1
         for param in self.param_groups[0]["params"]:
             state = self.state[param]
             state.setdefault("sum", torch.zeros_like(param, dtype=torch.float32)).add_(param.grad.float() / 3)
             state.update(signs=param.grad.sign().to(torch.int8), mode="fast", trail=[*state.get("trail", []), 1])
-            param.data.sub_(state["sum"] / self.state["calls"], alpha=0.01)
+            param.data.sub_(state["sum"] / calls, alpha=0.01)
+        self.state["calls"] = calls
 
 
 @pytest.mark.parametrize("kind", [MasterWeights, SharesGroups, WideState])
@@ -245,7 +246,9 @@ def test_state_follows_names_when_the_order_changes(run):
     fit(model, optimizer, 2)
     streamckpt.save(run, {"model": model, "optim": optimizer})
     streamckpt.load(run, {"model": other, "optim": reversed_optimizer})
-    assert_same([reversed_optimizer.state[p] for p in other.parameters()], [optimizer.state[p] for p in model.parameters()])
+    assert_same(
+        [reversed_optimizer.state[p] for p in other.parameters()], [optimizer.state[p] for p in model.parameters()]
+    )
 
 
 @pytest.mark.parametrize("saved_with_model", [False, True])
@@ -255,7 +258,9 @@ def test_state_follows_positions_when_one_side_has_no_model(run, saved_with_mode
     fit(model, optimizer, 2)
     streamckpt.save(run, {"optim": optimizer} | ({"model": model} if saved_with_model else {}))
     before = copy.deepcopy(other.state_dict())
-    streamckpt.load(run, {"optim": other_optimizer} | ({} if saved_with_model else {"model": other}), strict=saved_with_model)
+    streamckpt.load(
+        run, {"optim": other_optimizer} | ({} if saved_with_model else {"model": other}), strict=saved_with_model
+    )
     assert_same(other_optimizer.state_dict(), optimizer.state_dict())
     assert_same(other.state_dict(), before)
 
@@ -265,7 +270,10 @@ def test_state_follows_positions_when_one_side_has_no_model(run, saved_with_mode
     [
         (lambda model: optim.SGD(model.parameters()), "optim is a SGD, but a Adam was saved"),
         (lambda model: optim.Adam(model[0].parameters()), "Not in the state: optim.state.model.2.weight"),
-        (lambda model: optim.Adam(model.parameters()), "model.0.weight and model.2.weight, which were saved with different"),
+        (
+            lambda model: optim.Adam(model.parameters()),
+            "model.0.weight and model.2.weight, which were saved with different",
+        ),
     ],
 )
 def test_an_optimizer_that_does_not_fit_is_refused(run, make, message):

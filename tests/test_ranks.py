@@ -20,7 +20,7 @@ from tests.support.ranks import passes_on_ranks
 
 
 def own_state(rank):
-    order = {name: rank for name in sorted("abc", reverse=bool(rank % 2))}
+    order = dict.fromkeys(sorted("abc", reverse=bool(rank % 2)), rank)
     ragged = {"rows": counting(rank + 1), "kind": counting(2) if rank else None, f"only{rank}": rank}
     return {"cursor": 10 * rank, "small": counting(3, start=rank), "order": order, "ragged": ragged, "same": [1, 2]}
 
@@ -75,7 +75,10 @@ def _saves_buffers_and_positions(run):
 def test_the_table_for_another_world_size(run):
     passes_on_ranks(2, _saves_buffers_and_positions, run)
     state = {"model": nn.BatchNorm1d(2), "shard": 5, "equal": torch.zeros(2)}
-    with Checkpointer(run, state) as ckpt, pytest.raises(streamckpt.ResizeError, match="^shard, the position in the data"):
+    with (
+        Checkpointer(run, state) as ckpt,
+        pytest.raises(streamckpt.ResizeError, match="^shard, the position in the data"),
+    ):
         ckpt.resume()
     with Checkpointer(run, state, on_resize="skip") as ckpt, pytest.warns(CheckpointWarning) as caught:
         assert list(ckpt.batches("abc", 3)) == [(2, "a")]
@@ -97,7 +100,9 @@ def _replicas_part(run):
                 ckpt.save(2).wait()
             tensor.copy_(before)
     assert [each.step for each in streamckpt.checkpoints(run)] == [1]
-    with pytest.raises(streamckpt.ReplicaMismatchError, match=r"model.weight is .*\(1, 2\) on rank 0 but .*\(2, 2\) on rank 1"):
+    with pytest.raises(
+        streamckpt.ReplicaMismatchError, match=r"model.weight is .*\(1, 2\) on rank 0 but .*\(2, 2\) on rank 1"
+    ):
         streamckpt.save(run, {"model": nn.Linear(2, 1 + dist.get_rank())}, 3)
 
 
@@ -186,7 +191,10 @@ def _damaged_random_state(run):
     streamckpt.save(run, {"a": 1})
     if dist.get_rank() == 1:
         flip(next(run.rglob("rank-00001.json")), -500)
-    with Checkpointer(run, state := {"a": 0}) as ckpt, pytest.raises(streamckpt.CorruptCheckpointError, match="rank-00001.json"):
+    with (
+        Checkpointer(run, state := {"a": 0}) as ckpt,
+        pytest.raises(streamckpt.CorruptCheckpointError, match="rank-00001.json"),
+    ):
         ckpt.resume()
     assert state == {"a": 0}
 

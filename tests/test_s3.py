@@ -21,9 +21,14 @@ def test_the_first_try_of_every_request_fails(s3_server, s3_run, fault):
     tries = collections.Counter()
 
     def decide(method, path, headers):
-        request = (method, path.partition("uploadId=")[0], "partNumber" in path and path.rpartition("partNumber=")[2][:1], headers["Range"])
+        request = (
+            method,
+            path.partition("uploadId=")[0],
+            "partNumber" in path and path.rpartition("partNumber=")[2][:1],
+            headers["Range"],
+        )
         tries[request] += 1
-        # The reply to a create is what tells us the upload's id, so one that is lost leaves an upload that none can abort.
+        # A lost reply to a create leaves an empty upload whose id we never learn.
         return fault if tries[request] == 1 and not (fault == "lose reply" and path.endswith("?uploads")) else None
 
     with proxy(s3_server, decide) as options:
@@ -53,7 +58,9 @@ def test_parts_are_sent_in_parallel(s3_server, s3_run):
     assert not together.broken
 
 
-@pytest.mark.parametrize(("fault", "kind"), [("deny", streamckpt.StorageAccessError), ("throttle", streamckpt.StorageError)])
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("deny", streamckpt.StorageAccessError), ("throttle", streamckpt.StorageError)]
+)
 def test_a_lasting_fault_aborts_the_upload(s3_server, s3_run, monkeypatch, fault, kind):
     monkeypatch.setattr(base, "RETRY_SECONDS", 0.5)
     with proxy(s3_server, lambda _, path, __: "partNumber=2" in path and fault) as options, pytest.raises(kind):

@@ -132,7 +132,7 @@ def make_device(request, monkeypatch):
 
 
 def train_beside_a_save(run, device, overlap):
-    """Queues work before the save, after it, and after the optimizer's step. Only the first may be in the checkpoint."""
+    """Queues work before the save, after it, and after the optimizer's step. Only the first may be saved."""
     model = nn.Module()
     model.weight = nn.Parameter(device.place(counting(300, 300)))
     model.register_buffer("mean", device.place(counting(20, 30).t()))
@@ -154,7 +154,9 @@ def train_beside_a_save(run, device, overlap):
         device.release()
     saved = streamckpt.load(run).state
     assert_same(dict(saved["model"]), {"weight": counting(300, 300) + 1, "mean": counting(20, 30).t() + 1})
-    assert_same([saved["optim"]["state"][0]["momentum_buffer"], saved["dropped"]], [counting(300, 300, start=6), counting(1000)])
+    assert_same(
+        [saved["optim"]["state"][0]["momentum_buffer"], saved["dropped"]], [counting(300, 300, start=6), counting(1000)]
+    )
 
 
 @pytest.mark.parametrize("first", ["compute", "side"])

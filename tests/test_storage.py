@@ -200,7 +200,9 @@ def test_credentials_stay_out_of_errors(run):
         raise PermissionError("the token hunter22 and the password swordfish are wrong")
 
     with pytest.raises(streamckpt.StorageAccessError) as raised:
-        streamckpt.save(f"{mockfs.PROTOCOL}://me:swordfish@{run}", {}, storage_options={"hook": hook, "token": "hunter22"})
+        streamckpt.save(
+            f"{mockfs.PROTOCOL}://me:swordfish@{run}", {}, storage_options={"hook": hook, "token": "hunter22"}
+        )
     assert raised.value.__cause__ is None
     assert "hunter22" not in str(raised.value) and "swordfish" not in str(raised.value)
 

@@ -61,7 +61,9 @@ def test_views_and_arrays_are_restored_in_place(any_url):
 def test_sparse_and_quantized_tensors(run):
     sparse = torch.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], (4,))
     per_tensor = torch.quantize_per_tensor(counting(4), 0.5, 1, torch.qint8)
-    per_channel = torch.quantize_per_channel(counting(2, 2), torch.tensor([0.5, 0.25]), torch.tensor([0, 1]), 0, torch.quint8)
+    per_channel = torch.quantize_per_channel(
+        counting(2, 2), torch.tensor([0.5, 0.25]), torch.tensor([0, 1]), 0, torch.quint8
+    )
     streamckpt.save(run, {"sparse": sparse, "quantized": [per_tensor, per_channel]})
     state = streamckpt.load(run).state
     assert_same([state["sparse"]._indices(), state["sparse"]._values()], [sparse._indices(), sparse._values()])
@@ -113,7 +115,12 @@ class Tracker:
 
 
 def test_the_checkpoint_decides_what_an_object_gets(run):
-    saved = {"history": counting(5), "rows": [counting(2), counting(3)], "best": counting(1 << 19), "now": -counting(1 << 19)}
+    saved = {
+        "history": counting(5),
+        "rows": [counting(2), counting(3)],
+        "best": counting(1 << 19),
+        "now": -counting(1 << 19),
+    }
     streamckpt.save(run, {"tracker": Tracker(**saved)})
     same = torch.zeros(1 << 19)
     live = Tracker(history=torch.empty(0), rows=[], best=same, now=same)
@@ -126,9 +133,16 @@ class Stateful(nn.Module):
 
     def __init__(self, number):
         super().__init__()
-        self.extra, self.hidden = {"number": number, "rows": [counting(number)] * (number > 0)}, counting(2, start=number)
-        self.register_state_dict_post_hook(lambda _, state, prefix, __: state.update({prefix + "twice": self.hidden * 2}))
-        self.register_load_state_dict_pre_hook(lambda _, state, prefix, *__: self.hidden.copy_(state.pop(prefix + "twice") / 2))
+        self.extra, self.hidden = (
+            {"number": number, "rows": [counting(number)] * (number > 0)},
+            counting(2, start=number),
+        )
+        self.register_state_dict_post_hook(
+            lambda _, state, prefix, __: state.update({prefix + "twice": self.hidden * 2})
+        )
+        self.register_load_state_dict_pre_hook(
+            lambda _, state, prefix, *__: self.hidden.copy_(state.pop(prefix + "twice") / 2)
+        )
 
     def get_extra_state(self):
         return self.extra

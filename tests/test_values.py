@@ -23,7 +23,21 @@ from streamckpt.state.tree import VALUES
 from tests.support.compare import assert_same, counting
 
 PLAIN = {
-    "scalars": [None, True, 1, 1.0, -0.0, math.inf, -math.inf, math.nan, 2**53 + 1, -(10**5000), 1 + 2j, "é\0", "\udc80"],
+    "scalars": [
+        None,
+        True,
+        1,
+        1.0,
+        -0.0,
+        math.inf,
+        -math.inf,
+        math.nan,
+        2**53 + 1,
+        -(10**5000),
+        1 + 2j,
+        "é\0",
+        "\udc80",
+    ],
     "bytes": [b"", b"\xff\x00", bytearray(b"a")],
     "keys": {1: "int", "1": "str", (1, "a"): 2, None: 3, 2.5: 4, b"k": 5, "#0": 6, "a.b": 7, "": 8, False: 9},
     "a": {"b": "not the same as a.b"},
@@ -77,7 +91,9 @@ def test_values_keep_their_types_and_nothing_is_unpickled(run, monkeypatch):
 
 keys = st.none() | st.booleans() | st.integers() | st.text() | st.binary()
 trees = st.recursive(
-    keys | st.floats(), lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner), max_leaves=12
+    keys | st.floats(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner),
+    max_leaves=12,
 )
 
 
@@ -88,7 +104,15 @@ def test_any_tree_comes_back(tree):
 
 @pytest.mark.parametrize(
     "text",
-    ['{"os.system":"x"}', '{"int":5}', "{}", '{"numpy.dtype":"O"}', '{"bytes":"!"}', "[" * 5000, '{"torch.dtype":"load"}'],
+    [
+        '{"os.system":"x"}',
+        '{"int":5}',
+        "{}",
+        '{"numpy.dtype":"O"}',
+        '{"bytes":"!"}',
+        "[" * 5000,
+        '{"torch.dtype":"load"}',
+    ],
     ids=lambda text: text[:20],
 )
 def test_a_malformed_value_is_damage(text):

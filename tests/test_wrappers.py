@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
+from torch.distributed.tensor import Replicate
 from torch.utils.data import DataLoader, DistributedSampler
 
 import streamckpt
@@ -22,7 +23,7 @@ STACKS = [
     *[(1, name) for name in ("plain", "dp", "compile", "recompute+compile_blocks+dp+compile", "fsdp1", "fsdp1_orig")],
     *[(2, name) for name in ("ddp", "compile+ddp", "recompute+ddp+compile", "fsdp2", "recompute+compile_blocks+fsdp2")],
     *[(2, name) for name in ("tp", "fsdp1", "recompute+fsdp1_orig", "fsdp1_grad_op")],
-    *[(3, name) for name in ("zero", "fsdp1_orig")],
+    *[(3, name) for name in ("ddp_fixed", "zero", "fsdp1_orig")],
     *[(4, name) for name in ("hsdp", "fsdp2_tp")],
 ]
 
@@ -72,7 +73,16 @@ def _passes_it_on(wrappers, run, expected):
 
 
 def test_a_run_moves_through_every_layout_and_world_size(run):
-    chain = [(2, "fsdp2"), (3, "fsdp2"), (4, "fsdp2_tp"), (3, "fsdp1"), (3, "zero"), (3, "ddp"), (2, "fsdp1_orig"), (2, "tp")]
+    chain = [
+        (2, "fsdp2"),
+        (3, "fsdp2"),
+        (4, "fsdp2_tp"),
+        (3, "fsdp1"),
+        (3, "zero"),
+        (3, "ddp"),
+        (2, "fsdp1_orig"),
+        (2, "tp"),
+    ]
     expected = None
     for size, wrappers in [*chain, (4, "hsdp"), (2, "zero"), (4, "fsdp1"), (1, "plain"), (4, "fsdp2_tp"), (2, "fsdp1")]:
         expected = passes_on_ranks(size, _passes_it_on, wrappers, run, expected)[0]
@@ -94,10 +104,24 @@ def test_a_restore_after_a_forward_pass_takes_effect(run, wrappers):
     passes_on_ranks(2, _forward_restore_forward, wrappers, run)
 
 
+class Factored(torch.optim.Optimizer):
+    """Keeps sums over rows and over columns, as Adafactor does. torch's own does not run on DTensors."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.ndim == 2):
+            state, squares = self.state[param], param.grad.square()
+            state["rows"] = state.get("rows", 1) + squares.sum(1, keepdim=True)
+            state["columns"] = state.get("columns", 1) + squares.sum(0, keepdim=True).redistribute(
+                placements=[Replicate()]
+            )
+            param -= param.grad / state["rows"] / state["columns"]
+
+
 def _factored_state(run):
     def make(init):
         model = models.build("fsdp2", init)["model"]
-        optimizer = torch.optim.Adafactor(model.blocks.parameters())
+        optimizer = Factored(model.blocks.parameters(), {"lr": 0.1})
         return {"model": model, "optim": optimizer, "sched": torch.optim.lr_scheduler.StepLR(optimizer, 9)}
 
     state, resumed = make(0), make(1)
@@ -111,7 +135,7 @@ def _factored_state(run):
     assert_same(models.contents(resumed), models.contents(state))
 
 
-def test_adafactor_under_fsdp2(run):
+def test_factored_state_under_fsdp2(run):
     passes_on_ranks(2, _factored_state, run)
 
 
@@ -127,7 +151,9 @@ def _mixed_precision_buffers(run):
         streamckpt.save(run, {"model": saved})
         streamckpt.load(run, {"model": fresh})
         assert_same(fresh(torch.arange(7)), expected)
-        assert_same_items({k: full(v) for k, v in fresh.state_dict().items()}, {k: full(v) for k, v in saved.state_dict().items()})
+        assert_same_items(
+            {k: full(v) for k, v in fresh.state_dict().items()}, {k: full(v) for k, v in saved.state_dict().items()}
+        )
 
 
 def test_fsdp1_with_mixed_precision(run):
@@ -137,8 +163,9 @@ def test_fsdp1_with_mixed_precision(run):
 def _job(wrappers, url, die_in):
     """Returns the contents at the end, and the step that it began with."""
     state = models.build(wrappers)
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"}  # A killed rank would leave its workers behind.
     data = torch.arange(7 * 8).remainder(7).view(14, 4)
-    loader = DataLoader(data, 2, sampler=DistributedSampler(data), num_workers=int(die_in is None))
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data), **({} if die_in else workers))
     seen = []
 
     def train(batches):

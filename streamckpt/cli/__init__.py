@@ -8,8 +8,7 @@ import warnings
 import typer
 
 from ..format.errors import CheckpointError
-from .demo import demo
-from .merge import merge
+from . import demo, merge
 
 app = typer.Typer(
     help="Compressed background checkpoints for PyTorch.",
@@ -18,8 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo)
-app.command()(merge)
+app.command()(demo.demo)
+app.command()(merge.merge)
 
 
 def main() -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
+import multiprocessing
 import secrets
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,40 +23,48 @@ from ..storage.base import redact
 STEPS, EVERY, KILL_AFTER = 30, 8, 19
 
 
-@contextlib.contextmanager
-def _ranks(count: int, task: str, run: str, scratch: Path) -> Iterator[list[subprocess.Popen[str]]]:
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": str(count), "CUDA_VISIBLE_DEVICES": ""}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-m", f"{__package__}.demo_job", task, run, str(scratch / secrets.token_hex(4))]
-    with contextlib.ExitStack() as stack:
-        ranks = []
-        for rank in range(count):
-            output = subprocess.DEVNULL if rank else subprocess.PIPE
-            process = subprocess.Popen([*command, str(rank), str(count)], env=environment, stdout=output, text=True)
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        yield ranks
+def _rank(*arguments: Any) -> None:
+    from .demo_job import main
+
+    main(*arguments)
 
 
 def _run(count: int, task: str, run: str, scratch: Path, kill_after: int | None = None) -> Any:
-    """Shows what rank 0 says, and returns its result."""
-    result = None
-    with _ranks(count, task, run, scratch) as ranks:
-        assert ranks[0].stdout is not None
-        for line in ranks[0].stdout:
-            event = json.loads(line)
-            result = event.get("result", result)
-            if "say" in event:
-                print(f"   {event['say']}", flush=True)
-            if kill_after is not None and event.get("step") == kill_after:
-                for process in ranks:
-                    process.send_signal(signal.SIGKILL)
-                print(f"   SIGKILL to both ranks in step {kill_after + 1}", flush=True)
+    """Starts `count` ranks, shows what rank 0 says, and returns its result."""
+    # They fork from a server that imports torch once, which takes longer than all the training.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([f"{__package__}.demo_job", "torch._dynamo"])
+    events, sender = context.Pipe(duplex=False)
+    meeting, result = scratch / secrets.token_hex(4), None
+    ranks = [
+        context.Process(target=_rank, args=(task, run, meeting, rank, count, None if rank else sender), daemon=True)
+        for rank in range(count)
+    ]
+    with events, contextlib.ExitStack() as stack:
+        for process in ranks:
+            process.start()
+            stack.callback(process.kill)
+        sender.close()
+        for kind, value in _until_closed(events):
+            result = value if kind == "result" else result
+            if kind == "say":
+                print(f"   {value}", flush=True)
+            if (kind, value) == ("step", kill_after):
+                stack.close()
+                print(f"   SIGKILL to both ranks in step {value + 1}", flush=True)
                 break
-        codes = [process.wait() for process in ranks]
+        for process in ranks:
+            process.join(60)
+    codes = [process.exitcode for process in ranks]
     if codes != [0 if kill_after is None else -signal.SIGKILL] * count:
         raise CheckpointError(f"The demo's ranks ended with exit codes {codes}.")
     return result
+
+
+def _until_closed(pipe: Connection) -> Iterator[Any]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield pipe.recv()
 
 
 def _check(passed: bool, claim: str) -> None:
@@ -88,7 +94,7 @@ def demo(
         print("2. Start the same program again", flush=True)
         resumed = _run(2, "train", run, scratch)
         _check(
-            list(resumed["losses"]) == [str(step) for step in range(survivor, STEPS)],
+            list(resumed["losses"]) == list(range(survivor, STEPS)),
             f"it went on from step {survivor}",
         )
 

@@ -6,10 +6,14 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import struct
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -48,14 +52,20 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(self.head(self.norm(hidden)).transpose(1, 2), text[:, 1:])
 
 
-def emit(**event: Any) -> None:
-    sys.stdout.write(json.dumps(event) + "\n")  # In one write, since the log lines come from another thread.
-    sys.stdout.flush()
+class Reporter(logging.Handler):
+    """Sends rank 0's events to the command, streamckpt's log lines among them."""
 
+    def __init__(self, pipe: Connection | None) -> None:
+        super().__init__()
+        self._pipe, self._sending = pipe, threading.Lock()
 
-class Say(logging.Handler):
+    def send(self, kind: str, value: Any) -> None:
+        if self._pipe is not None:
+            with self._sending:
+                self._pipe.send((kind, value))
+
     def emit(self, record: logging.LogRecord) -> None:
-        emit(say=record.getMessage())
+        self.send("say", record.getMessage())
 
 
 def digest(data: bytes) -> str:
@@ -74,7 +84,7 @@ def plain_batches(loader: Any) -> Iterator[Any]:
         yield from loader
 
 
-def on_ranks(task: str, run: str) -> None:
+def on_ranks(task: str, run: str, reporter: Reporter) -> dict[str, Any]:
     torch.manual_seed(0)
     model, mesh = Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.layers, model):
@@ -96,7 +106,9 @@ def on_ranks(task: str, run: str) -> None:
             optimizer.zero_grad()
             scheduler.step()
             losses[step] = loss.item()
-            emit(step=step + 1, **({"say": f"step {step + 1}: loss {losses[step]:.4f}"} if step % 10 == 9 else {}))
+            if step % 10 == 9:
+                reporter.send("say", f"step {step + 1}: loss {losses[step]:.4f}")
+            reporter.send("step", step + 1)
 
     if task == "train":
         with Checkpointer(run, state, every=EVERY) as ckpt:
@@ -105,38 +117,34 @@ def on_ranks(task: str, run: str) -> None:
         train(zip(range(STEPS), plain_batches(loader), strict=False))
     else:
         began = time.monotonic()
-        emit(say=f"loaded step {load(run, state).step} in {time.monotonic() - began:.2f} s")
+        reporter.send("say", f"loaded step {load(run, state).step} in {time.monotonic() - began:.2f} s")
     weights = digests(model.named_parameters())
     moments = digests((f"{n}.{k}", v) for n, p in model.named_parameters() for k, v in optimizer.state[p].items())
-    emit(result={"losses": losses, "weights": weights, "state": weights | moments})
+    return {"losses": losses, "weights": weights, "state": weights | moments}
 
 
-def merge_and_read(run: str) -> None:
+def merge_and_read(run: str, reporter: Reporter) -> dict[str, Any]:
     began, out = time.monotonic(), f"{run.removesuffix('/run')}/model.safetensors"
     merge(run, out)
     storage, path = fsspec.core.url_to_fs(out)
     file = storage.cat_file(path)
-    emit(say=f"wrote {name_size(len(file))} in {time.monotonic() - began:.2f} s")
+    reporter.send("say", f"wrote {name_size(len(file))} in {time.monotonic() - began:.2f} s")
     start = 8 + struct.unpack_from("<Q", file)[0]
     spans = {name: info["data_offsets"] for name, info in json.loads(file[8:start]).items() if name != "__metadata__"}
-    emit(result={"weights": {name: digest(file[start + a : start + b]) for name, (a, b) in spans.items()}})
+    return {"weights": {name: digest(file[start + a : start + b]) for name, (a, b) in spans.items()}}
 
 
-def main(task: str, run: str, meeting: str, rank: str, size: str) -> None:
-    logging.getLogger("streamckpt").addHandler(Say())
+def main(task: str, run: str, meeting: Path, rank: int, size: int, pipe: Connection | None) -> None:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, LOCAL_WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    reporter = Reporter(pipe)
+    logging.getLogger("streamckpt").addHandler(reporter)
     logging.getLogger("streamckpt").setLevel(logging.INFO)
-    if task == "merge":
-        return merge_and_read(run)
-    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=int(rank), world_size=int(size))
+    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=size)
     try:
-        on_ranks(task, run)
-        dist.barrier()
-    finally:
-        dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    try:
-        main(*sys.argv[1:])
+        reporter.send("result", merge_and_read(run, reporter) if task == "merge" else on_ranks(task, run, reporter))
     except CheckpointError as error:
         sys.exit(f"{type(error).__name__}: {error}")
+    dist.barrier()
+    dist.destroy_process_group()

@@ -180,8 +180,7 @@ def _lay_out(
         if small and packing == dtype and stream.spans[-1].size + size <= CHUNK_SIZE:
             stream.spans[-1].size += size
         else:
-            starts = range(end, end + size, CHUNK_SIZE)
-            stream.spans.extend(Span(s, min(CHUNK_SIZE, end + size - s), word_size(dtype)) for s in starts)
+            stream.spans.append(Span(end, size, word_size(dtype)))
         end, packing = end + size, dtype if small else None
 
     samples = []

@@ -6,7 +6,7 @@ import asyncio
 import functools
 import secrets
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -26,7 +26,7 @@ _BATCH_SIZE = 8 << 20  # Raw bytes in one trip to the pool, and in one write.
 
 
 class Span(Struct, array_like=True, gc=False):
-    """The arena bytes that become one chunk."""
+    """Bytes that begin a chunk, and are cut into as many as they need."""
 
     start: int
     size: int
@@ -92,7 +92,7 @@ async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: Writ
     files: list[DataFile] = []
     chunks: list[Chunk] = []
     writer = secrets.token_hex(4)
-    for number, spans in enumerate(_groups(task.stream.spans, FILE_SIZE)):
+    for number, spans in enumerate(_groups(_cut(task.stream.spans), FILE_SIZE)):
         key = attempt_key(task.attempt, f"rank-{task.rank:05d}.{writer}-{number}.data")
         made: list[Chunk] = []
         await storage.stream(key, functools.partial(_encode_file, pool, snapshot, task, spans, number, made))
@@ -112,7 +112,13 @@ async def put_receipt(storage: Storage, task: WriteTask, receipt: Receipt, failu
     await storage.put(attempt_key(task.attempt, receipt_name(task.rank)), seal(head, receipt))
 
 
-def _groups(spans: list[S], limit: int) -> Iterator[list[S]]:
+def _cut(spans: list[Span]) -> Iterator[Span]:
+    for span in spans:
+        for at in range(0, span.size, codec.CHUNK_SIZE):
+            yield Span(span.start + at, min(codec.CHUNK_SIZE, span.size - at), span.word_size)
+
+
+def _groups(spans: Iterable[S], limit: int) -> Iterator[list[S]]:
     group: list[S] = []
     for span in spans:
         if group and span.start + span.size - group[0].start > limit:

@@ -112,9 +112,8 @@ class Failure(msgspec.Struct, frozen=True):
             return cls(rank, name, message)
         return cls(rank, CheckpointError.__name__, f"{name}: {message}")
 
-    def error(self, *, name_rank: bool = True) -> CheckpointError:
-        prefix = f"On rank {self.rank}: " if name_rank else ""
-        error = _BY_NAME.get(self.type, CheckpointError)(prefix + self.message)
+    def error(self) -> CheckpointError:
+        error = _BY_NAME.get(self.type, CheckpointError)(f"On rank {self.rank}: {self.message}")
         error.__dict__["_failure"] = self  # Passing it on again keeps the rank where it began.
         return error
 

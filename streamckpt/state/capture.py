@@ -1,4 +1,4 @@
-"""From live objects to entries. Nothing here changes them, steps them or copies a tensor."""
+"""From live objects to entries. Nothing here changes them or steps them."""
 
 from __future__ import annotations
 
@@ -252,8 +252,11 @@ class _Walker:
         if self.selection.per_rank.match(member.path):
             context = context._replace(pinned=True)
         for key, value in (state or {}).items():
-            part = member_part(member, value) if like_parameter(key, value, parameter) else value
-            self.visit((*slot.path, component(key, VALUES)), part, context)
+            if like_parameter(key, value, parameter):
+                value = member_part(member, value)
+            elif member.span and isinstance(value, torch.Tensor):
+                value = value.clone()  # One step count for a flat parameter does not make its members' counts tied.
+            self.visit((*slot.path, component(key, VALUES)), value, context)
 
     def finish(self) -> Captured:
         held = list(map(Held, self.entries))

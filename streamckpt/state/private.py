@@ -110,7 +110,9 @@ def flat_parameter(wrapper: Any) -> tuple[nn.Parameter, list[FlatMember], int] |
     if handle is None:
         return None
     flat = handle.flat_param
-    if hasattr(flat, "_local_shard") and flat.data_ptr() != flat._local_shard.data_ptr():
+    if hasattr(flat, "_local_shard") and (
+        flat.data_ptr() != flat._local_shard.data_ptr() or (handle.uses_sharded_strategy and not handle.needs_unshard())
+    ):
         # After a forward pass with no backward it is still gathered, and the next pass would reuse that copy.
         sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(wrapper, handle, True)
     members = []

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from ..format.errors import CheckpointTimeoutError, Failure, RankMismatchError, UsageError
+from ..format.errors import CheckpointError, CheckpointTimeoutError, Failure, RankMismatchError, UsageError
 from ..format.text import name_ranks
 
 T = TypeVar("T")
@@ -47,7 +47,6 @@ class _Channel:
             if time.monotonic() > deadline:
                 error = self._absence(call, f"did not arrive in {timeout:g} s")
                 store.add("streamckpt/arrivals", -1)
-                self.store.set(f"at/{rank}", "0")
                 raise error
             time.sleep(0.01)
         self._gloo: Any = dist.ProcessGroupGloo(self.store, rank, size, datetime.timedelta(seconds=max(timeout, 30)))
@@ -142,6 +141,8 @@ class Ranks:
                 self._check(messages, payloads)
                 results = {text: msgspec.msgpack.decode(m.result, type=kind) for text, m in messages.items()}
                 return [results[text] for text in payloads]
+            if isinstance(own, CheckpointError) and not all(message.failure for message in messages.values()):
+                own.args = Failure.of(own, self.rank).error().args
         except CheckpointTimeoutError:
             if own is None:
                 raise

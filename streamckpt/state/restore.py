@@ -244,7 +244,7 @@ def _explain_names(missing: list[Path], unexpected: list[Path], unclaimed: list[
 
 
 def _suggest_rename(missing: list[Path], unclaimed: list[Path]) -> dict[str, str] | None:
-    """One change of prefix that gives every missing name of the first top-level entry a saved one."""
+    """One change of prefix that turns saved names into exactly the missing ones of the first top-level entry."""
     if not missing:
         return None
     names = [dotted(path) for path in missing if path[0] == missing[0][0]]
@@ -257,6 +257,6 @@ def _suggest_rename(missing: list[Path], unclaimed: list[Path]) -> dict[str, str
         for old in [name.removesuffix(tail) for name in saved if name.endswith(tail) and (tail or "." not in name)][
             :64
         ]:
-            if all(old + name[len(new) :] in saved for name in names):
+            if {name for name in saved if f"{name}.".startswith(f"{old}.")} == {old + n[len(new) :] for n in names}:
                 return {old: new}
     return None

@@ -42,16 +42,16 @@ class Spread(NamedTuple):
     local: torch.Tensor
     layout: Layout | None
     known: int
-    owner: int | None = None  # The id of what keeps its shards, if they do not share one storage.
+    owner: object = None  # What stands for it where no storage does: it has several, or none of its own.
 
     @property
     def device(self) -> str:
         return "cpu" if self.local.is_cpu else self.local.device.type
 
     def identity(self) -> Hashable:
-        """Equal for tied tensors, for as long as both are alive. Addresses would not do: all empty shards have 0."""
+        """Equal for tied tensors, for as long as both are alive."""
         if self.owner is not None:
-            return self.owner
+            return id(self.owner)
         local = self.local
         view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
         return id(local.untyped_storage()), view, self.dtype, self.layout
@@ -83,14 +83,14 @@ def bits(view: torch.Tensor) -> torch.Tensor:
 
 def spread(value: Any, layout: Layout | None = None) -> Spread:
     """Takes what `is_dense` accepts. A layout is for plain tensors: the others know their own."""
-    known = EVERYWHERE if layout else 1
+    known, owner = EVERYWHERE if layout else 1, value
     if type(value) not in ORDINARY:
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value if can_share(value) else value.copy())
         elif layout and (is_dtensor(value) or isinstance(value, Placed) or private.is_sharded_tensor(value)):
             raise LayoutError("it has a layout in layouts=, but torch has sharded it too. Use one of the two")
         elif is_dtensor(value):
-            value = _place_dtensor(value)
+            value, owner = _place_dtensor(value), None
         elif private.is_sharded_tensor(value):
             return _spread_shards(value)
         if isinstance(value, Placed):
@@ -101,7 +101,7 @@ def spread(value: Any, layout: Layout | None = None) -> Spread:
         views = [local] if boxes else []
     else:
         shape, boxes, views = layout.full_shape, tuple(cut.box for cut in cuts(layout)), _views(local, layout)
-    return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known)
+    return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known, None if boxes else owner)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -145,7 +145,7 @@ def _spread_shards(sharded: Any) -> Spread:
     parts, shape = [spread(shard) for shard in placed_shards(sharded)], tuple(sharded.size())
     local = parts[0].local if parts else torch.empty(0, dtype=sharded.dtype, device="cpu")
     boxes, views = [box for part in parts for box in part.boxes], [view for part in parts for view in part.views]
-    return Spread(shape, DTYPE_NAMES[local.dtype], tuple(boxes), views, local, Layout(shape), 1, id(sharded))
+    return Spread(shape, DTYPE_NAMES[local.dtype], tuple(boxes), views, local, Layout(shape), 1, sharded)
 
 
 def _views(local: torch.Tensor, layout: Layout) -> list[torch.Tensor]:

@@ -25,7 +25,9 @@ def assert_same(found, expected, where="value"):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
         assert raw_bytes(found) == raw_bytes(expected), f"{where}: {found} is not {expected}"
     elif isinstance(expected, np.ndarray | np.generic):
-        assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), where
+        assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), (
+            where
+        )
     elif isinstance(expected, Mapping):
         assert_same(list(found), list(expected), f"{where}'s keys")
         for (key, item), other in zip(expected.items(), found.values(), strict=True):

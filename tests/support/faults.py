@@ -24,7 +24,9 @@ def intercept(hook):
 
     with contextlib.ExitStack() as stack:
         for call in ("read", "put", "stream", "list", "delete"):
-            stack.enter_context(mock.patch.object(LocalStorage, f"_{call}", wrap(call, getattr(LocalStorage, f"_{call}"))))
+            stack.enter_context(
+                mock.patch.object(LocalStorage, f"_{call}", wrap(call, getattr(LocalStorage, f"_{call}")))
+            )
         yield
 
 
@@ -51,7 +53,9 @@ def disk_full(when=lambda key: key.endswith(".data")):
 def data_reads():
     """The sizes of the reads from data files."""
     sizes = []
-    with intercept(lambda call, key, *span: call == "read" and key.endswith(".data") and sizes.append(span[1] - span[0])):
+    with intercept(
+        lambda call, key, *span: call == "read" and key.endswith(".data") and sizes.append(span[1] - span[0])
+    ):
         yield sizes
 
 

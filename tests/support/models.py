@@ -72,6 +72,11 @@ def _fsdp1(model, **options):
     return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
 
 
+def _fixed_buckets(model):
+    """By default DDP reorders its buckets after a process's first step, which changes a sum over 3 or more ranks."""
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
 def _each_block(model, wrapper):
     for index, block in enumerate(model.blocks):
         model.blocks[index] = wrapper(block)
@@ -87,7 +92,8 @@ WRAPPERS = {
     "plain": lambda model: model,
     "dp": nn.DataParallel,
     "ddp": nn.parallel.DistributedDataParallel,
-    "zero": nn.parallel.DistributedDataParallel,
+    "ddp_fixed": _fixed_buckets,
+    "zero": _fixed_buckets,
     "compile": lambda model: torch.compile(model, backend="eager"),
     "compile_blocks": lambda model: _each_block(model, lambda block: torch.compile(block, backend="eager")),
     "recompute": lambda model: _each_block(model, checkpoint_wrapper),
@@ -123,7 +129,9 @@ def train(state, steps=1):
     losses = []
     for _ in range(steps):
         tokens = torch.randint(7, (8,))
-        loss = nn.functional.cross_entropy(state["model"](tokens), tokens.roll(1)) * (random.random() + np.random.rand())
+        loss = nn.functional.cross_entropy(state["model"](tokens), tokens.roll(1)) * (
+            random.random() + np.random.rand()
+        )
         loss.backward()
         state["optim"].step()
         state["optim"].zero_grad()
@@ -141,7 +149,18 @@ def contents(state):
     """The full weights and optimizer state by plain names, gathered by the framework's own means."""
     model, optimizer = state["model"], state["optim"]
     weights = {_clean(name): full(tensor) for name, tensor in model.state_dict().items()}
-    if isinstance(model, fsdp.FullyShardedDataParallel):
+    if getattr(model, "_use_orig_params", False):
+        # On the CPU, FSDP's own optim_state_dict returns views of one buffer. The pieces lie in the order of the ranks.
+        own = {name: optimizer.state[p] for name, p in model.named_parameters() if p.numel() and p in optimizer.state}
+        dist.all_gather_object(shares := [None] * dist.get_world_size(), own)
+        moments = {}
+        for name in {name for share in shares for name in share}:
+            pieces, shape = [share[name] for share in shares if name in share], weights[_clean(name)].shape
+            moments[name] = {
+                key: torch.cat([piece[key] for piece in pieces]).view(shape) for key in ("exp_avg", "exp_avg_sq")
+            }
+            moments[name]["step"] = pieces[0]["step"]
+    elif isinstance(model, fsdp.FullyShardedDataParallel):
         moments = fsdp.FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"]
     else:
         local = getattr(optimizer, "optim", optimizer).state

@@ -26,7 +26,9 @@ def proxy(server, decide):
                 headers, data = [], f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
             else:
                 with contextlib.closing(http.client.HTTPConnection(server.endpoint.removeprefix("http://"))) as real:
-                    real.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+                    real.request(
+                        self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
+                    )
                     reply = real.getresponse()
                     status, headers, data = reply.status, reply.getheaders(), reply.read()
             if fault == "lose reply":

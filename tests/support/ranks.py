@@ -57,7 +57,9 @@ def on_ranks(size, work, *arguments):
     try:
         for rank in range(size or 1):
             ours, theirs = CONTEXT.Pipe()
-            processes[ours] = CONTEXT.Process(target=_rank, args=(rank, size, port, dict(os.environ), theirs, work, arguments))
+            processes[ours] = CONTEXT.Process(
+                target=_rank, args=(rank, size, port, dict(os.environ), theirs, work, arguments)
+            )
             processes[ours].start()
             theirs.close()
         while len(results) < len(processes):
