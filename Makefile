@@ -19,6 +19,7 @@ lint: .venv/dev-ready
 
 bench: .venv/dev-ready
 	$(BIN)/python bench/first_targets.py
+	$(BIN)/python bench/merge_memory.py
 
 .venv/torch-ready:
 	$(PYTHON) -m venv .venv

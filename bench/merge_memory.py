@@ -1,0 +1,71 @@
+"""The memory that `merge` needs for 4 GiB, of which 1 GiB is one tensor that 2 ranks sharded along dimension 1.
+
+python bench/merge_memory.py
+"""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from peak import peak_growth
+from safetensors import safe_open
+
+import streamckpt
+
+SHAPES = {"wide": (16384, 16384)} | {f"layer{number}": (8192, 4096) for number in range(24)}
+LIMIT = 512e6
+
+
+def tensor(name):
+    return torch.randn(SHAPES[name], generator=torch.Generator().manual_seed(list(SHAPES).index(name)))
+
+
+def save(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    dims = {name: int(name == "wide") for name in SHAPES}
+    model = torch.nn.ParameterDict({name: tensor(name).chunk(2, dim)[rank].clone() for name, dim in dims.items()})
+    layouts = {f"model.{name}": streamckpt.Layout(SHAPES[name]).split(dim, rank, 2) for name, dim in dims.items()}
+    streamckpt.save(folder / "run", {"model": model}, layouts=layouts)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def merge(folder, format, dtype):
+    call, found, began = streamckpt.merge, {}, time.perf_counter()
+    with peak_growth(found, "peak"):
+        call(folder / "run", folder / "out", format=format, dtype=dtype)
+    return found["peak"], time.perf_counter() - began
+
+
+def read(folder, format, name):
+    if format == "streamckpt":
+        return streamckpt.load(folder / "out", only=f"model.{name}").state["model"][name]
+    with safe_open(folder / "out/model.safetensors", "pt") as file:
+        return file.get_tensor(name)
+
+
+def main():
+    missed = False
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        torch.multiprocessing.spawn(save, (folder,), nprocs=2)
+        for format, dtype in [("safetensors", None), ("safetensors", torch.bfloat16), ("streamckpt", None)]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                peak, seconds = process.submit(merge, folder, format, dtype).result()
+            assert all(torch.equal(read(folder, format, name), tensor(name).to(dtype)) for name in SHAPES)
+            print(f"{format}, dtype={dtype}: {peak / 1e6:.0f} MB above the interpreter, {seconds:.1f} s", flush=True)
+            missed |= peak > LIMIT
+            shutil.rmtree(folder / "out")
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
