@@ -4,7 +4,8 @@ python bench/first_targets.py [--s3 s3://bucket/prefix]
 """
 
 import argparse
-import multiprocessing
+import contextlib
+import functools
 import secrets
 import shutil
 import statistics
@@ -12,17 +13,16 @@ import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 import work
-from peak import peak_growth
+from peak import in_new_process, peak_growth
 
 import streamckpt
 
-ROUNDS = 11
+ROUNDS = 7
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 missed = []
 
@@ -58,30 +58,43 @@ def size(name, state, limit, run):
     shutil.rmtree(run)
 
 
-def blocking(state, folder):
-    """The two take turns, and each save is durable before the next begins."""
-    ours, theirs = [], []
-    with streamckpt.Checkpointer(folder / "ours", state) as ckpt:
-        for step in range(1, ROUNDS + 2):
-            began = time.perf_counter()
-            handle = ckpt.save(step)
-            ours.append(time.perf_counter() - began)
-            handle.wait()
-            shutil.rmtree(folder / "ours" / f"step-{step - 1:08d}", ignore_errors=True)
+def measure_blocking(folder):
+    """The contenders take turns. Each save follows a training step, and is durable before the next step begins."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    state, train = work.distilgpt2(device=DEVICE)
+    times = {"optimizer": [], "all": [], "dcp": []}
 
-            began = time.perf_counter()
-            future = dcp.async_save(as_dicts(state), checkpoint_id=folder / "dcp")
-            theirs.append(time.perf_counter() - began)
-            future.result()
-            shutil.rmtree(folder / "dcp")
-    assert_same(streamckpt.load(folder / "ours").state, as_dicts(state))
+    def timed(name, save):
+        train()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        began = time.perf_counter()
+        pending = save()
+        times[name].append(time.perf_counter() - began)
+        return pending
 
-    def spread(times):
-        return f"{statistics.median(times) * 1e3:.0f} ms ({min(times) * 1e3:.0f} to {max(times) * 1e3:.0f})"
+    with contextlib.ExitStack() as stack:
+        ours = {name: streamckpt.Checkpointer(folder / name, state, overlap=name) for name in ("optimizer", "all")}
+        for ckpt in ours.values():
+            stack.enter_context(ckpt)
+        for _ in range(ROUNDS + 1):
+            timed("dcp", lambda: dcp.async_save(as_dicts(state), checkpoint_id=folder / "dcp")).result()
+            for name, ckpt in ours.items():
+                timed(name, functools.partial(ckpt.save, 1)).wait()
+    assert_same(streamckpt.load(folder / "all").state, as_dicts(state))
+    shutil.rmtree(folder)
+    return times
 
-    ratio = statistics.median(ours[1:]) / statistics.median(theirs[1:])
-    report("save blocks, over DCP's async_save", ratio, 0.1, f"{spread(ours[1:])} over {spread(theirs[1:])}")
-    print(f"  a job's first save, which also faults the arena in: {ours[0] * 1e3:.0f} ms over {theirs[0] * 1e3:.0f} ms")
+
+def blocking(folder):
+    times = in_new_process(measure_blocking, folder)
+    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    for name, label in {"dcp": "DCP async_save", "optimizer": "save", "all": 'save, overlap="all"'}.items():
+        first, *later = (seconds * 1e3 for seconds in times[name])
+        print(
+            f"  {label:<22} blocks {medians[name] * 1e3:.0f} ms ({min(later):.0f} to {max(later):.0f}), first {first:.0f} ms"
+        )
+    report("save blocks, over DCP's async_save", medians["optimizer"] / medians["dcp"], 0.1)
 
 
 def measure_memory(url, gigabytes):
@@ -95,10 +108,7 @@ def measure_memory(url, gigabytes):
 
 
 def memory(where, url, gigabytes):
-    # In a new process, so that no memory that was freed earlier hides the growth.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        peaks = process.submit(measure_memory, url, gigabytes).result()
-    for call, peak in peaks.items():
+    for call, peak in in_new_process(measure_memory, url, gigabytes).items():
         report(f"MB beyond the arena, {call}, {gigabytes} GiB, {where}", peak / 1e6, 256)
 
 
@@ -106,15 +116,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--s3", help="also measure memory against this URL, and leave the files there")
     s3 = parser.parse_args().s3
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'no GPU'}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size("SmolLM2-135M in bf16", work.smollm(), 0.68, folder / "run")
         size("random bytes", work.random_bytes(), 1.001, folder / "run")
-        state = work.distilgpt2(device=DEVICE)
-        size("distilgpt2 with AdamW", state, 0.845, folder / "run")
-        blocking(state, folder)
+        size("distilgpt2 with AdamW", work.distilgpt2(device=DEVICE)[0], 0.845, folder / "run")
+        blocking(folder / "blocking")
         for gigabytes in (1, 4):
             memory("disk", folder / f"memory-{gigabytes}", gigabytes)
             if s3:

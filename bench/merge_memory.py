@@ -3,18 +3,16 @@
 python bench/merge_memory.py
 """
 
-import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from peak import peak_growth
+from peak import in_new_process, peak_growth
 from safetensors import safe_open
 
 import streamckpt
@@ -58,8 +56,7 @@ def main():
         folder = Path(name)
         torch.multiprocessing.spawn(save, (folder,), nprocs=2)
         for format, dtype in [("safetensors", None), ("safetensors", torch.bfloat16), ("streamckpt", None)]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                peak, seconds = process.submit(merge, folder, format, dtype).result()
+            peak, seconds = in_new_process(merge, folder, format, dtype)
             assert all(torch.equal(read(folder, format, name), tensor(name).to(dtype)) for name in SHAPES)
             print(f"{format}, dtype={dtype}: {peak / 1e6:.0f} MB above the interpreter, {seconds:.1f} s", flush=True)
             missed |= peak > LIMIT

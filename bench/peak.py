@@ -1,7 +1,9 @@
 """The peak resident memory of a piece of code, as Linux counts it."""
 
 import contextlib
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
@@ -16,3 +18,9 @@ def peak_growth(result, key):
     before = _status("VmRSS")
     yield
     result[key] = _status("VmHWM") - before
+
+
+def in_new_process(function, *arguments):
+    """So that memory which an earlier measurement freed neither hides growth nor saves page faults."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

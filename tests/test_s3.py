@@ -1,6 +1,7 @@
 """S3 when it misbehaves."""
 
 import collections
+import re
 import threading
 
 import pytest
@@ -13,7 +14,7 @@ from tests.support.proxy import proxy
 
 
 def large():
-    return {"a": counting(9 << 20)}  # Three parts.
+    return {"a": counting(9 << 20)}  # Five parts.
 
 
 @pytest.mark.parametrize("fault", ["throttle", "crash", "reset", "lose reply"])
@@ -52,8 +53,10 @@ def test_a_cut_download_is_retried_and_reads_are_merged(s3_server, s3_run):
 
 
 def test_parts_are_sent_in_parallel(s3_server, s3_run):
-    together = threading.Barrier(3)
-    with proxy(s3_server, lambda method, path, _: "partNumber" in path and together.wait(12) and None) as options:
+    together = threading.Barrier(4)
+    with proxy(
+        s3_server, lambda method, path, _: re.search("partNumber=[1-4]", path) and together.wait(12) and None
+    ) as options:
         streamckpt.save(s3_run, large(), compression="none", storage_options=options)
     assert not together.broken
 
@@ -66,6 +69,15 @@ def test_a_lasting_fault_aborts_the_upload(s3_server, s3_run, monkeypatch, fault
     with proxy(s3_server, lambda _, path, __: "partNumber=2" in path and fault) as options, pytest.raises(kind):
         streamckpt.save(s3_run, large(), compression="none", storage_options=options)
     assert (s3_server.uploads(s3_run), streamckpt.checkpoints(s3_run)) == ([], [])
+
+
+def test_the_parts_of_a_huge_file_grow(s3_server, s3_run, monkeypatch):
+    monkeypatch.setattr("streamckpt.storage.s3._SMALL_PARTS", 2)
+    parts = []
+    with proxy(s3_server, lambda _, path, __: "partNumber" in path and parts.append(path)) as options:
+        streamckpt.save(s3_run, large(), compression="none", storage_options=options)
+    assert len(parts) == 3
+    assert_same(streamckpt.load(s3_run).state, large())
 
 
 def test_wrong_credentials(s3_server, s3_run):

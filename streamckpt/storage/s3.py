@@ -18,7 +18,8 @@ from s3fs import S3FileSystem
 from ..format.errors import CheckpointError, CheckpointNotFoundError, UsageError
 from .base import Block, Storage
 
-PART_SIZE = 16 << 20  # An upload has at most 10,000 parts, so a file has at most 156 GiB.
+PART_SIZE = 8 << 20  # The client holds about three copies of each part that is in flight.
+_SMALL_PARTS = 8000  # An upload has at most 10,000 parts, so those of a huge merged file grow 16-fold after these.
 PARTS_IN_FLIGHT = 4
 _ABORT_SECONDS = 10
 _NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError, OSError)
@@ -152,14 +153,15 @@ class S3Storage(Storage):
 async def _parts(blocks: AsyncIterator[Block]) -> AsyncIterator[bytes]:
     """Parts of exactly one size but for the last, which some servers insist on."""
     held: list[bytes] = []
-    room = PART_SIZE
+    room, count = PART_SIZE, 0
     async for block in blocks:
         rest = memoryview(block)
         while rest:
             held.append(bytes(rest[:room]))
             rest, room = rest[room:], room - len(held[-1])
             if not room:
-                part, held, room = b"".join(held), [], PART_SIZE
+                count += 1
+                part, held, room = b"".join(held), [], PART_SIZE * (1 if count < _SMALL_PARTS else 16)
                 yield part
     if held:
         yield b"".join(held)
