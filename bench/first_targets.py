@@ -91,9 +91,8 @@ def blocking(folder):
     medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
     for name, label in {"dcp": "DCP async_save", "optimizer": "save", "all": 'save, overlap="all"'}.items():
         first, *later = (seconds * 1e3 for seconds in times[name])
-        print(
-            f"  {label:<22} blocks {medians[name] * 1e3:.0f} ms ({min(later):.0f} to {max(later):.0f}), first {first:.0f} ms"
-        )
+        spread = f"({min(later):.0f} to {max(later):.0f}), first {first:.0f} ms"
+        print(f"  {label:<22} blocks {medians[name] * 1e3:.0f} ms {spread}")
     report("save blocks, over DCP's async_save", medians["optimizer"] / medians["dcp"], 0.1)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -18,23 +19,18 @@ from .handle import SaveHandle, log_line
 from .loading import Names
 from .saving import Compression, Job
 from .state import restore
-from .state.binding import Choice, OnResize
 from .state.capture import Overlap, Selection
+from .state.choice import Choice, OnResize
 from .state.live import Layouts, check_state
 from .state.loaders import Feed, Position
 from .state.metrics import MetricsLike, keep_metrics
 from .state.ranks import Group, Ranks
 from .state.saved import Rename
+from .state.tree import generators_in
 from .storage import StorageOptions, Url, pinned
 
 T = TypeVar("T")
 log = logging.getLogger("streamckpt")
-
-
-def _positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{name} is a whole number from 1, not {value!r:.80}.")
-    return int(value)
 
 
 class Checkpointer:
@@ -65,7 +61,7 @@ class Checkpointer:
     ) -> None:
         check_state(state)
         self._state = state
-        self._every = None if every is None else _positive(every, "every")
+        self._every = None if every is None else check_step(every, "every", 1)
         self._on_resize = one_of("on_resize", on_resize, OnResize)
         self._selection = Selection(
             overlap, layouts, Patterns(per_rank, "per_rank"), Patterns(exclude, "exclude"), trainable_only
@@ -97,7 +93,7 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._make_job = None
         job = self._opened
-        if job is None:
+        if job is None or job.process != os.getpid():  # A forked child has none of the threads.
             return
         if error is not None and not isinstance(error, Exception):
             # sys.exit(0) must not hide a failed save, so this one is left to the end of the process.
@@ -118,10 +114,11 @@ class Checkpointer:
     def _job(self) -> Job:
         if self._opened is None:
             if self._make_job is None:
-                raise UsageError("This Checkpointer has been left.\nMake a new one.")
+                raise UsageError("This Checkpointer has been left, or its process is ending.\nMake a new one.")
             job = self._make_job()
             try:
                 job.enter()
+                job.note_trained(self._state, "entering")
             except BaseException:
                 job.close()
                 raise
@@ -130,7 +127,7 @@ class Checkpointer:
         return self._opened
 
     def _close(self, *, leave_failure: bool = False) -> None:
-        job, self._opened, self._feed = self._opened, None, None
+        job, self._opened, self._feed, self._make_job = self._opened, None, None, None
         shutdown.unregister(self)
         assert job is not None
         try:
@@ -169,7 +166,7 @@ class Checkpointer:
             self._completed = self._completed or 0
             return 0
         job.resumed_from(outcome.head.attempt)
-        self._selection.trained = set(outcome.stored)
+        self._selection.trained |= outcome.stored
         self._completed = outcome.head.attempt.step
         self._feed, self._resumed_position = None, outcome.position
         if job.ranks.rank == 0:
@@ -180,15 +177,15 @@ class Checkpointer:
 
     def save(self, step: int, metrics: MetricsLike = None) -> SaveHandle:
         """Starts a save of the state as it is now, after `step` completed steps."""
-        self._refuse_in_loop("save", "Call request_save() instead.")
+        self._refuse_in_loop("save", "Call request_save() instead. After a break, close() an iterator that you kept.")
         return self._save(check_step(step), metrics)
 
     def maybe_save(self, step: int, metrics: MetricsLike = None) -> SaveHandle | None:
         """Saves if `step` is a multiple of `every`, or if a rank has requested it."""
         self._refuse_in_loop("maybe_save", "The loop saves when due by itself.")
         step = check_step(step)
-        due, _ = self._boundary(step, can_stop=False)
-        return self._save(step, metrics) if due else None
+        due, stop = self._boundary(step)
+        return self._save(step, metrics) if due or stop else None
 
     def wait(self) -> None:
         """Returns when all saves are committed, and raises if one failed."""
@@ -228,14 +225,18 @@ class Checkpointer:
     def batches(self, loader: Iterable[T], total: int, *, accumulate: int | None = None) -> Iterator[tuple[int, Any]]:
         """Like `steps`, with a batch for each step, or a list of `accumulate`. The position in the data is saved."""
         total = check_step(total, "total")
-        count = None if accumulate is None else _positive(accumulate, "accumulate")
+        count = None if accumulate is None else check_step(accumulate, "accumulate", 1)
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise UsageError(f"batches takes a loader and then the total steps, not a {type(loader).__name__} first.")
         start = self._begin()
+        # A loop that had ended before the checkpoint leaves the saved position to the one that had not.
+        if total < start:
+            return iter(())
         if self._feed is None or self._feed.loader is not loader:
             if 0 < start < total and self._feed is None and self._resumed_position is None:
                 warn(f"Step {start} comes with no position in the data, so the loader starts from its beginning.")
-            self._feed, self._resumed_position = Feed(loader, self._resumed_position), None
+            self._feed = Feed(loader, self._resumed_position, generators_in(dict(self._state)))
+            self._resumed_position = None
         take = self._feed.take
         return self._watch(
             self._run(start, total, lambda step: (step, take() if count is None else [take() for _ in range(count)]))
@@ -260,16 +261,16 @@ class Checkpointer:
                 self._in_step = False
             del value
             self._completed, self._left_early = step + 1, False
-            due, stop = self._boundary(step + 1, can_stop=True)
+            due, stop = self._boundary(step + 1)
             if due or stop or step + 1 == total:
                 self._save(step + 1, self._metrics)
             if stop:
                 return
 
-    def _boundary(self, step: int, *, can_stop: bool) -> tuple[bool, bool]:
+    def _boundary(self, step: int) -> tuple[bool, bool]:
         """Whether to save, and whether to stop. Raises on all ranks if a save has failed on one."""
         job, call = self._job(), f"the end of step {step}"
-        save, stop = self._save_requested, self._stop_requested and can_stop
+        save, stop = self._save_requested, self._stop_requested
         # Only what was read is cleared, since a signal handler may make a request at any moment.
         if save:
             self._save_requested = False

@@ -76,6 +76,12 @@ def static_model(
         raise UsageError(f"model is an nn.Module, not a {type(model).__name__}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UsageError(f"dtype is a floating torch.dtype, or None to keep each tensor's own, not {dtype!r:.80}.")
+    if any(isinstance(sub, torch.jit.ScriptModule) for sub in model.modules()):
+        raise UsageError("A scripted module cannot be copied this way.\nUse full_state_dict.")
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise UsageError(f"device is a torch device such as 'cpu' or 'cuda:0', not {device!r:.80}.") from None
     ranks = Ranks(group, timeout)
     keep = not (only_rank_0 and ranks.rank)
     full = gather(model, layouts, ranks, "static_model", keep=keep, offload=True)

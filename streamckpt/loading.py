@@ -11,7 +11,8 @@ from .format.errors import UsageError
 from .format.names import Patterns
 from .listing import open_checkpoint
 from .state import restore
-from .state.binding import Binder, Choice, OnResize
+from .state.binding import Binder
+from .state.choice import Choice, OnResize
 from .state.live import Layouts, check_state
 from .state.ranks import Group, Ranks
 from .state.saved import Rename, Saved

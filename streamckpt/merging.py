@@ -16,7 +16,7 @@ from .format.names import Patterns
 from .format.sizes import parse_size
 from .listing import open_checkpoint
 from .loading import Names
-from .state.binding import Choice
+from .state.choice import Choice
 from .state.saved import Rename
 from .storage import StorageOptions, Url, open_storage, pinned
 
@@ -79,6 +79,8 @@ def _place(out: Url, format: Format) -> tuple[str, str | None]:
     """The folder, and the name of the file if `out` names one."""
     text = pinned(out)
     is_folder = os.fspath(out).endswith("/") or os.path.isdir(text) or format == "streamckpt"
+    if format == "safetensors" and not is_folder and text.endswith((".pt", ".pth")):
+        raise UsageError("The output is named like a torch file.\nPass format='torch', or name a folder.")
     if is_folder or (format == "safetensors" and not text.endswith(".safetensors")):
         return text, None
     folder, _, file = text.rpartition("/")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,12 +18,12 @@ from .engine.probe import Probe
 from .engine.runtime import DEFAULT_TIMEOUT, Runtime, thread_count
 from .engine.writer import Staged, WriteTask
 from .format.errors import CheckpointExistsError, one_of
-from .format.names import Patterns
+from .format.names import Path, Patterns
 from .format.records import Attempt
 from .handle import SaveHandle, SaveStats
 from .loading import Names
 from .state import planning
-from .state.capture import Captured, Selection, capture
+from .state.capture import Captured, Selection, capture, trained_names
 from .state.live import Layouts, check_state
 from .state.loaders import Position
 from .state.metrics import MetricsLike, encode_metrics
@@ -51,7 +52,7 @@ class Job:
     ) -> None:
         self.runtime, self.ranks, self.selection = runtime, ranks, selection
         self.pending: SaveHandle | None = None
-        self.stager = Stager()
+        self.stager, self.process = Stager(), os.getpid()
         self._compress, self._overwrite = compress, overwrite
         self._threads = thread_count(beside_training=not blocking)
         self._token = ""
@@ -68,11 +69,18 @@ class Job:
         ranks, call = self.ranks, "entering"
         probe = Probe(self.runtime.storage, secrets.token_hex(8))
         try:
-            tokens = ranks.agree(call, lambda: self.runtime.run(probe.lay()) if ranks.rank == 0 else "", str)
+            tokens = ranks.agree(call, lambda: self.runtime.run(probe.lead()) if ranks.rank == 0 else "", str)
             self._token = tokens[0]
             ranks.agree(call, lambda: self.runtime.run(probe.follow(self._token)) if ranks.rank else None)
         finally:
             self.runtime.run(probe.remove())
+
+    def note_trained(self, state: Mapping[Any, Any], call: str) -> None:
+        """All ranks must leave out the same parameters, though only some may have optimizer state for one."""
+        if self.selection.trainable_only:
+            known = self.selection.trained
+            found = self.ranks.agree(call, lambda: sorted(trained_names(state) - known), list[Path])
+            known.update(*found)
 
     def resumed_from(self, attempt: Attempt) -> None:
         self._parent, self._resumed = attempt, True
@@ -104,6 +112,7 @@ class Job:
     ) -> SaveHandle:
         began, call = time.perf_counter(), f"save(step={step})"
         taken: list[Any] = []
+        self.note_trained(state, call)
 
         def prepare() -> bool:
             self.settle()  # The third fence: the writer is done with the arena.
@@ -131,6 +140,8 @@ class Job:
 
     def _replan(self, call: str, snapshot: Captured) -> None:
         self._planned_for = None
+        if self._plan is None:
+            planning.warn_of_unused(self.ranks, call, self.selection)
         plan = self._plan = planning.agree_on_plan(self.ranks, call, snapshot)
         planning.require_memory(self.ranks, call, self.stager.growth(plan))
         self.ranks.agree(call, lambda: self.stager.adopt(plan))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  (its own exit hook must be registered first, to run after ours)
+import concurrent.futures.thread  # Its own exit hook must be registered first, to run after ours.
 import contextlib
 import multiprocessing
 import os
@@ -12,12 +12,12 @@ import threading
 import traceback
 from collections.abc import Callable
 
-_at_exit: dict[object, Callable[[], None]] = {}
+_at_exit: dict[object, tuple[threading.Thread, Callable[[], None]]] = {}
 
 
 def register(owner: object, finish: Callable[[], None]) -> None:
     """`finish` runs at exit, unless it is unregistered before. If it raises, the process fails."""
-    _at_exit[owner] = finish
+    _at_exit[owner] = threading.current_thread(), finish
 
 
 def unregister(owner: object) -> None:
@@ -26,7 +26,10 @@ def unregister(owner: object) -> None:
 
 def _drain() -> None:
     failed = False
-    for finish in list(_at_exit.values()):
+    for thread, _ in list(_at_exit.values()):
+        if not thread.daemon and thread is not threading.current_thread() and not _is_pooled(thread):
+            thread.join()  # Its training outlives the main thread, and needs the pools that would be shut next.
+    for _, finish in list(_at_exit.values()):
         try:
             finish()
         except Exception as error:
@@ -37,6 +40,10 @@ def _drain() -> None:
         _fail()  # multiprocessing may never run the atexit handlers.
     elif failed:
         atexit.register(_fail)
+
+
+def _is_pooled(thread: threading.Thread) -> bool:
+    return thread in concurrent.futures.thread._threads_queues
 
 
 def _fail() -> None:

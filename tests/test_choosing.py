@@ -9,6 +9,7 @@ from streamckpt import Checkpointer, StateMismatchError
 from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.faults import data_reads
+from tests.support.ranks import passes_on_ranks
 
 
 @pytest.fixture
@@ -44,7 +45,9 @@ def test_only_and_exclude(run, saved, options, taken):
 
 def test_a_pattern_matches_whole_components(run, saved):
     assert list(streamckpt.load(run, only="model.module").state["model"]) == ["module.weight", "module.bias"]
-    assert list(streamckpt.load(run, exclude=["optim", "mod"]).state) == ["model", "sched"]
+    assert list(streamckpt.load(run, exclude="optim").state) == ["model", "sched"]
+    with pytest.warns(streamckpt.CheckpointWarning, match="exclude match no entry: mod"):
+        assert len(streamckpt.load(run, exclude="mod").state) == 3
     with pytest.raises(StateMismatchError, match="only names model.mod, which matches no entry"):
         streamckpt.load(run, only="model.mod")
 
@@ -85,7 +88,7 @@ def test_cast(run, saved):
 
 def test_a_mismatch_that_one_prefix_would_fix_says_so_and_the_optimizer_follows(run, saved):
     live = models.build(init=1)
-    wrapped = {"model": nn.ModuleDict({"body": live["model"]}), "optim": live["optim"]}
+    wrapped = {"optim": live["optim"], "model": nn.ModuleDict({"body": live["model"]})}
     for state, rename in [(wrapped, {"model": "model.body"}), ({"net": live["model"]}, {"model": "net"})]:
         with pytest.raises(StateMismatchError) as raised:
             streamckpt.load(run, state)
@@ -145,7 +148,7 @@ def test_trainable_only_resumes_onto_the_base_model(tmp_path):
         assert_same(tune(tmp_path / "run", adapter(2), 6), unbroken)
     assert sum(sizes) < streamckpt.checkpoints(tmp_path / "run")[-1].stored_bytes < 100_000
     assert streamckpt.load(tmp_path / "run", adapter(3)).missing == ["model.0.weight", "model.0.bias"]
-    with pytest.warns(streamckpt.CheckpointWarning, match="lacks: 0.weight, 0.bias"):
+    with pytest.warns(streamckpt.CheckpointWarning, match="lacks: model.0.weight, model.0.bias"):
         streamckpt.merge(tmp_path / "run", tmp_path / "out")
 
 
@@ -156,3 +159,37 @@ def test_a_checkpointer_resumes_without_what_it_excludes(run):
         with Checkpointer(run, state, exclude="model.shift") as ckpt:
             assert list(ckpt.steps(init + 1)) == [init]
         assert_same(state["model"].shift, embedding)
+
+
+def test_a_submodule_by_its_path_takes_its_optimizer_state(run, saved):
+    block = models.Block()
+    optimizer = torch.optim.AdamW(block.parameters())
+    streamckpt.load(run, {"model.blocks.1": block, "optim": optimizer}, only="*.blocks.1")
+    assert_same(optimizer.state[block.up.bias], saved["optim"].state[saved["model"].blocks[1].up.bias])
+
+
+def test_renames_to_the_top_and_into_a_new_level(run, saved):
+    assert "shift" in streamckpt.load(run, {"shift": torch.zeros(6)}, rename={"model": ""}).state
+    nested = streamckpt.load(run, rename={"model": "g.model", "optim": "g.optim"}).state["g"]
+    assert_same(dict(nested), {"model": saved["model"].state_dict(), "optim": saved["optim"].state_dict()})
+
+
+def test_patterns_that_do_not_do_what_they_say_get_a_warning(run, saved):
+    with pytest.warns(streamckpt.CheckpointWarning, match="tied to what is restored: model.head.weight"):
+        streamckpt.load(run, {"model": models.Net()}, exclude="*.head")
+    with pytest.warns(streamckpt.CheckpointWarning, match="match no entry of the state: expert, head"):
+        streamckpt.save(run, saved, 3, exclude="head", per_rank="expert")
+
+
+def _frozen_midway(run, wrappers):
+    state = models.build(wrappers)
+    models.train(state, 2)
+    for name, parameter in state["model"].named_parameters():
+        parameter.requires_grad_("blocks.0" not in name)
+    streamckpt.save(run, state, trainable_only=True)
+    assert streamckpt.load(run, models.build(wrappers, init=1)).missing == []
+
+
+@pytest.mark.parametrize("wrappers", ["zero", "fsdp1_orig"])
+def test_what_was_trained_is_kept_though_only_some_ranks_have_its_state(run, wrappers):
+    passes_on_ranks(2, _frozen_midway, run, wrappers)

@@ -97,7 +97,8 @@ def test_the_latest_follows_from_jobs_and_parents_not_from_steps_or_times(run):
     for age, path in enumerate(sorted(run.rglob("*"))):
         os.utime(path, (age, age))
     assert steps(run) == [2, 4, 6, 3]
-    assert list(Checkpointer(run, {}).__enter__().steps(4)) == [3]
+    with Checkpointer(run, {}) as ckpt:
+        assert ckpt.resume() == 3
     parents = {step: read_json(run / f"step-{step:08d}/meta.json")["head"]["parent"] for step in (2, 6, 3)}
     assert parents == {2: None, 6: {"job": 1, "save": 2, "step": 4}, 3: {"job": 1, "save": 1, "step": 2}}
 

@@ -290,3 +290,26 @@ def _async_store_and_forked_workers(run):
 def test_forked_workers_beside_an_async_backend(run):
     assert on_ranks(0, _async_store_and_forked_workers, run) == [[0, 1, 2, 3, 0, 1, 2, 3, 0]]
     assert streamckpt.verify(run).step == 9
+
+
+def test_training_that_outlives_the_main_thread_and_a_child_that_exits(run):
+    code = """
+        import os, sys, threading, torch, streamckpt
+        entered, ending = threading.Event(), threading.Event()
+
+        def train():
+            with streamckpt.Checkpointer(sys.argv[1], {"a": torch.ones(3)}, every=1) as ckpt:
+                entered.set()
+                ending.wait()
+                list(ckpt.steps(3))
+
+        with streamckpt.Checkpointer(sys.argv[1], {}):
+            if not (child := os.fork()):
+                sys.exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        threading.Thread(target=train).start()
+        entered.wait()
+        threading._register_atexit(ending.set)
+    """
+    ended = run_script(code, run)
+    assert ended.returncode == 0 and steps(run) == [1, 2, 3], ended.stderr

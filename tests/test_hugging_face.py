@@ -2,11 +2,12 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import streamckpt
 from tests.support.compare import assert_same, assert_same_items, full
@@ -87,3 +88,14 @@ def test_a_model_inside_another_module_with_a_tie_that_its_config_lacks(run, tmp
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_same_items(loaded.state_dict(), inner.bfloat16().state_dict())
     assert loaded.generation_config.eos_token_id == [3, 4]
+
+
+def test_only_the_ties_that_from_pretrained_makes_are_dropped_and_an_inner_model_stands_alone(run, tmp_path):
+    model = llama(0)
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    streamckpt.save(run, {"model": model})
+    streamckpt.merge(run, tmp_path / "outer")
+    streamckpt.merge(run, tmp_path / "inner", only="model.model")
+    assert model.state_dict().keys() - load_file(tmp_path / "outer/model.safetensors").keys() == {"lm_head.weight"}
+    assert_same_items(AutoModelForCausalLM.from_pretrained(tmp_path / "outer").state_dict(), model.state_dict())
+    assert_same_items(AutoModel.from_pretrained(tmp_path / "inner").state_dict(), model.model.state_dict())

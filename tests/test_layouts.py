@@ -350,14 +350,17 @@ def _pipeline(run, split, groups):
 
 
 @pytest.mark.parametrize("groups", [False, True], ids=["one lr", "an lr for each layer"])
-def test_pipeline_stages_reload_with_the_layers_split_differently(run, tmp_path, groups):
-    interleaved = [[[0], [2]], [[1], [3]]]
-    for split in (interleaved, [[[0]], [[1, 2, 3]]], [[[0, 1]], [[2]], [[3]]], [[[3], [0, 1, 2]]]):
+@pytest.mark.parametrize("first", [[[[0], [2]], [[1], [3]]], [[[0, 1]], [[2, 3]]]], ids=["interleaved", "contiguous"])
+def test_pipeline_stages_reload_with_the_layers_split_differently(run, tmp_path, first, groups):
+    for split in (first, [[[0]], [[1, 2, 3]]], [[[0, 1]], [[2]], [[3]]], [[[3], [0, 1, 2]]]):
         passes_on_ranks(len(split), _pipeline, run, split, groups)
-    streamckpt.merge(run, tmp_path / "whole.pt", format="torch")
+    with pytest.warns(streamckpt.CheckpointWarning, match="order of parameters across stages"):
+        streamckpt.merge(run, tmp_path / "whole.pt", format="torch")
     streamckpt.merge(run, tmp_path / "one rank", format="streamckpt")
-    expected = stage(range(4), True, groups)
-    for whole in (torch.load(tmp_path / "whole.pt"), streamckpt.load(tmp_path / "one rank").state):
+    expected, exported = stage(range(4), True, groups), torch.load(tmp_path / "whole.pt")
+    names = [name for group in exported["optim"]["param_groups"] for name in group.pop("param_names")]
+    assert names == [f"model.layers.{n}.weight" for n in range(4)]
+    for whole in (exported, streamckpt.load(tmp_path / "one rank").state):
         assert_same_items(whole["model"], expected["model"].state_dict())
         assert_same(whole["optim"], expected["optim"].state_dict())
 
@@ -380,3 +383,42 @@ def test_a_plain_list_stays_a_list_and_parts_may_not_clash(run):
         streamckpt.save(run, {"model": Parts(layers)}, 1)
     with pytest.raises(streamckpt.UnsupportedValueError, match="only modules, or only optimizers"):
         streamckpt.save(run, {"model": Parts([layers[0], 5])}, 1)
+
+
+def _a_scheduler_after_a_new_split(run):
+    def make(layers):
+        state = stage(layers, True)
+        return state | {"sched": torch.optim.lr_scheduler.LambdaLR(state["optim"], lambda step: 1)}
+
+    streamckpt.save(run, make([[0, 1], [2, 3]][dist.get_rank()]))
+    with pytest.raises(streamckpt.ResizeError, match="(?s)sched.base_lrs.*same split"):
+        streamckpt.load(run, make([[0, 3], [1, 2]][dist.get_rank()]))
+
+
+def test_a_rank_with_other_layers_does_not_get_its_old_schedulers_rates(run):
+    passes_on_ranks(2, _a_scheduler_after_a_new_split, run)
+
+
+def _tied_across_stages(run, expected):
+    name = ["embed", "head"][dist.get_rank()]
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False)})
+    optimizer = torch.optim.Adam(model.parameters())
+    streamckpt.load(run, {"model": model, "optim": optimizer})
+    assert_same(optimizer.state[model[name].weight], expected)
+    streamckpt.save(run, {"model": model, "optim": optimizer}, 1)
+
+
+def test_a_tied_parameter_goes_to_two_stages_and_back(run):
+    def make():
+        model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in ("embed", "head")})
+        model.head.weight = model.embed.weight
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}
+
+    state, live = make(), make()
+    state["model"].head.weight.grad = counting(2, 2)
+    state["optim"].step()
+    streamckpt.save(run, state)
+    passes_on_ranks(2, _tied_across_stages, run, state["optim"].state[state["model"].head.weight])
+    with pytest.warns(streamckpt.CheckpointWarning, match="tied"):
+        streamckpt.load(run, live, exclude="*.head")
+    assert_same(*([each.state_dict() for each in both.values()] for both in (live, state)))

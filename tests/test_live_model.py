@@ -120,3 +120,18 @@ def test_tensors_stay_on_the_gpu_if_asked():
     assert streamckpt.full_state_dict(model, cpu_offload=False)["weight"].is_cuda
     assert_same(streamckpt.full_state_dict(model)["weight"], model.weight.detach().cpu())
     assert streamckpt.static_model(model, device="cuda").weight.is_cuda
+
+
+def _composable_and_compiled():
+    from torch.distributed._composable import replicate
+
+    model = replicate(nn.Linear(2, 2))
+    model.forward = torch.compile(model.forward, backend="eager")
+    static, expected = streamckpt.static_model(model), model(torch.ones(2))
+    model.weight.data.zero_()
+    assert type(static) is nn.Linear
+    assert_same(static(torch.ones(2)), expected)
+
+
+def test_the_copy_does_not_run_the_originals_compiled_forward():
+    passes_on_ranks(1, _composable_and_compiled)

@@ -1,10 +1,12 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 import streamckpt
 from streamckpt import Checkpointer
@@ -172,3 +174,38 @@ def test_a_position_that_cannot_be_kept_is_reported(tmp_path):
     streamckpt.save(tmp_path / "b", {}, 4)
     with Checkpointer(tmp_path / "b", {}) as ckpt, pytest.warns(streamckpt.CheckpointWarning, match="no position"):
         assert list(ckpt.batches("abc", 5)) == [(4, "a")]
+
+
+@pytest.mark.parametrize("start", [2, 3, 5])
+def test_the_position_goes_to_the_loop_that_saved_it(run, start):
+    def job(resume):
+        with Checkpointer(run, {}, every=1) as ckpt:
+            ckpt.resume(resume)
+            return [batch for loader, total in (("ab", 3), ("uvwxyz", 7)) for _, batch in ckpt.batches(loader, total)]
+
+    assert job(None) == list("abauvwx")
+    assert job(start) == list("abauvwx")[start:]
+
+
+class OwnOrder:
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __iter__(self):
+        return iter(self.rng.permutation(5).tolist())
+
+
+@pytest.mark.parametrize("where", ["sampler", "wrapped", "state"])
+def test_a_generator_of_the_loaders_own_is_replayed(run, where):
+    def job(resume):
+        rng = np.random.default_rng(resume or 0)
+        if where == "state":
+            state, loader = {"rng": rng}, DataLoader(range(5), None, collate_fn=lambda n: n + rng.random())
+        else:
+            state, loader = {}, DataLoader(range(5), None, sampler=OwnOrder(rng))
+        with Checkpointer(run, state, every=1) as ckpt:
+            ckpt.resume(resume)
+            return list(ckpt.batches(tqdm(loader, disable=True) if where == "wrapped" else loader, 14))
+
+    unbroken = job(None)
+    assert job(7) == unbroken[7:]

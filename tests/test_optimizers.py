@@ -178,6 +178,10 @@ class MasterWeights:
         self.inner.load_state_dict(state)
 
 
+class InAList(MasterWeights):
+    inner = property(lambda self: self.optimizers[0], lambda self, inner: setattr(self, "optimizers", [inner]))
+
+
 class SharesGroups(optim.Optimizer):
     """As SAM does: the state that matters is in an inner optimizer, which state_dict() does not reach."""
 
@@ -208,7 +212,7 @@ class WideState(optim.Optimizer):
         self.state["calls"] = calls
 
 
-@pytest.mark.parametrize("kind", [MasterWeights, SharesGroups, WideState])
+@pytest.mark.parametrize("kind", [MasterWeights, InAList, SharesGroups, WideState])
 def test_wrappers_and_state_of_other_types(run, kind):
     model, other = mlp(0, torch.bfloat16), mlp(1, torch.bfloat16)
     optimizer, other_optimizer = kind(model.parameters()), kind(other.parameters())
@@ -268,6 +272,7 @@ def test_state_follows_positions_when_one_side_has_no_model(run, saved_with_mode
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda model: optim.Adamax(model.parameters()), "optim is a Adamax, but a Adam was saved"),
         (lambda model: optim.SGD(model.parameters()), "optim is a SGD, but a Adam was saved"),
         (lambda model: optim.Adam(model[0].parameters()), "Not in the state: optim.state.model.2.weight"),
         (
@@ -283,3 +288,38 @@ def test_an_optimizer_that_does_not_fit_is_refused(run, make, message):
     streamckpt.save(run, {"model": model, "optim": optimizer})
     with pytest.raises(streamckpt.StateMismatchError, match=message):
         streamckpt.load(run, {"model": model, "optim": make(model)})
+
+
+def test_an_optimizer_alone_follows_its_own_parameter_names(run):
+    model, other = mlp(0), mlp(1)
+    optimizer, reversed_optimizer = optim.Adam(model.parameters()), optim.Adam(list(other.named_parameters())[::-1])
+    fit(model, optimizer, 2)
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+    streamckpt.load(run, {"optim": reversed_optimizer})
+    assert_same(reversed_optimizer.state[other[0].weight], optimizer.state[model[0].weight])
+
+
+def test_a_wrapper_alone_restores_its_master_weights(run):
+    model, other = mlp(0, torch.bfloat16), mlp(1, torch.bfloat16)
+    optimizer, live = InAList(model.parameters()), InAList(other.parameters())
+    fit(model, optimizer, 2)
+    streamckpt.save(run, {"optim": optimizer})
+    streamckpt.load(run, {"optim": live})
+    assert_same(live.masters, optimizer.masters)
+
+
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.Adam])
+def test_state_of_any_shape_is_cast_with_its_parameter(run, tmp_path, kind):
+    def make(dtype):
+        model = nn.ParameterDict({"matrix": torch.ones(2, 3), "scalar": torch.ones(())}).to(dtype)
+        return {"model": model, "optim": kind(model.parameters())}
+
+    state, live = make(torch.float32), make(torch.bfloat16)
+    sum(each.sum() for each in state["model"].values()).backward()
+    state["optim"].step()
+    streamckpt.save(run, state)
+    streamckpt.merge(run, tmp_path / "narrow", format="streamckpt", dtype="bf16")
+    for url, cast in ((run, True), (tmp_path / "narrow", False)):
+        streamckpt.load(url, live, cast=cast)
+        found = {(key == "step", value.dtype) for own in live["optim"].state.values() for key, value in own.items()}
+        assert found == {(True, torch.float32), (False, torch.bfloat16)}

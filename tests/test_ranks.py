@@ -234,3 +234,17 @@ def _groups(folder):
 def test_subgroups_and_a_rank_alone(tmp_path):
     passes_on_ranks(4, _groups, tmp_path)
     assert [streamckpt.verify(tmp_path / name).world_size for name in ("pair0", "pair1", "alone")] == [2, 2, 1]
+
+
+def _barely_different(run):
+    rank, replay = dist.get_rank(), torch.zeros(1 << 20)
+    replay[:3] = rank
+    with pytest.raises(streamckpt.ReplicaMismatchError, match="replay differs"):
+        streamckpt.save(run, {"replay": replay})
+    streamckpt.save(run, {} if rank else {"cursor": 5})
+    with pytest.warns(CheckpointWarning, match="took another rank's: cursor"):
+        streamckpt.load(run, {"cursor": 0})
+
+
+def test_a_rank_does_not_silently_get_anothers_data(run):
+    passes_on_ranks(2, _barely_different, run)

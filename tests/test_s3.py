@@ -114,3 +114,8 @@ def test_credentials_are_not_stored(s3_run, tmp_path):
     s3fs.S3FileSystem(skip_instance_cache=True).get(s3_run, str(tmp_path / "copy"), recursive=True)
     assert not any(b"testsecret" in data for data in files_of(tmp_path).values())
     assert streamckpt.verify(tmp_path / "copy").step == 0
+
+
+def test_doubled_slashes_and_dots_name_the_same_run(s3_run):
+    streamckpt.save(f"{s3_run}//a/./b/../c", {"a": 1})
+    assert streamckpt.load(f"{s3_run}//a/./b/../c").state == streamckpt.load(f"{s3_run}/a/c").state == {"a": 1}

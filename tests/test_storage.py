@@ -224,3 +224,9 @@ def test_a_url_that_cannot_work(url, kind, message, monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(kind, match=message):
         streamckpt.save(url, {})
+
+
+def test_a_run_that_cannot_be_listed_is_refused_on_entry(run, monkeypatch):
+    monkeypatch.setattr(mockfs.MockStore, "ls", lambda *_, **__: [])
+    with pytest.raises(streamckpt.StorageError, match="does not list"):
+        streamckpt.save(f"{mockfs.PROTOCOL}://{run}", {})

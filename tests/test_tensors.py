@@ -1,4 +1,5 @@
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -233,3 +234,47 @@ def test_default_devices_and_inference_mode_do_not_get_in_the_way(run):
             streamckpt.load(run, live)
         ckpt.save(2)
     assert_same(live, state)
+
+
+def test_references_deep_inside_plain_values_are_restored_too(run):
+    def make(n):
+        return {"pair": ([n], {"a": [n]}), "args": types.SimpleNamespace(tokens=n, seen=counting(2, start=n))}
+
+    streamckpt.save(run, make(5) | {"apart": [[1], [2]], "same": [[3]] * 2})
+    state = make(0) | {"apart": [[]] * 2, "same": [[]] * 2}
+    held = [state["pair"][0], state["pair"][1]["a"], state["args"], state["args"].seen]
+    streamckpt.load(run, state)
+    assert_same([held[0], held[1], held[2].tokens, held[3]], [[5], [5], 5, counting(2, start=5)])
+    assert state["apart"] == [[1], [2]] and state["same"][0] is state["same"][1]
+
+
+def test_an_object_that_clears_its_tensor_before_loading_gets_an_error_not_zeros(run):
+    class Clears(Tracker):
+        def load_state_dict(self, fields):
+            self.fields["rows"].zero_().add_(fields["rows"])
+
+    streamckpt.save(run, {"a": Clears(rows=counting(1 << 18))})
+    with pytest.raises(streamckpt.StateMismatchError, match="a.rows was restored in place, and then changed"):
+        streamckpt.load(run, {"a": Clears(rows=torch.zeros(1 << 18))})
+
+
+def test_an_objects_scalar_takes_the_saved_dtype(run):
+    streamckpt.save(run, {"a": Tracker(total=torch.tensor(0.5))})
+    streamckpt.load(run, {"a": (live := Tracker(total=torch.tensor(0)))})
+    assert_same(live.fields, {"total": torch.tensor(0.5)})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_buffers_that_grow(run):
+    def make():
+        model = nn.Sequential(nn.Linear(3, 4))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+        model = torch.ao.quantization.prepare_qat(model)
+        model.register_buffer("history", torch.empty(0))
+        return model
+
+    model, live = make(), make()
+    model.history = model(torch.rand(2, 3)).detach()
+    streamckpt.save(run, {"model": model})
+    streamckpt.load(run, {"model": live})
+    assert_same(live.state_dict(), model.state_dict())

@@ -52,7 +52,16 @@ PLAIN = {
     "numbers": [Decimal("1.10"), Fraction(1, 3), uuid.UUID(int=5)],
     "times": [dt.datetime(2020, 1, 2, 3, tzinfo=dt.UTC), dt.date(2020, 1, 2), dt.time(1, 2), dt.timedelta(1, 2, 3)],
     "paths": [pathlib.Path("~/a b"), pathlib.PurePosixPath("/a"), pathlib.PureWindowsPath("C:/a")],
-    "numpy": [np.float32(1.5), np.int64(-1), np.bool_(True), np.str_("a"), np.dtype("<f2"), np.datetime64("2020")],
+    "numpy": [
+        np.float32(1.5),
+        np.int64(-1),
+        np.bool_(True),
+        np.str_("a"),
+        np.str_(""),
+        np.zeros(2, "V0"),
+        np.dtype("<f2"),
+        np.datetime64("2020"),
+    ],
     "arrays": [
         np.arange(6).reshape(2, 3).T,
         np.arange(5.0)[::-1],
@@ -159,6 +168,8 @@ def cycle():
         (lambda: torch.utils.data.DataLoader([1]), "batches()"),
         (lambda: bytes(60 << 20), "Keep bulk data in tensors"),
         (lambda: type("DeepSpeedEngine", (torch.nn.Module,), {})(), "sharded by DeepSpeedEngine"),
+        (lambda: {float("nan"): 1, float("nan"): 2}, "two of its keys"),
+        (lambda: torch.nn.Parameter(torch.eye(2).to_sparse()), "in a module"),
         (cycle, "contains itself"),
     ],
 )

@@ -210,3 +210,48 @@ def test_resume_on_another_world_size_warns_about_random_state(run):
     for step, contents, (warning,) in passes_on_ranks(3, _resume_elsewhere, "fsdp2", run):
         assert step == 2 and "torch's global generator" in warning
         assert_same(contents, expected)
+
+
+class Trainer:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return {name: value.state_dict() for name, value in self.state.items()}
+
+    def load_state_dict(self, saved):
+        for name, value in self.state.items():
+            value.load_state_dict(saved[name])
+
+
+def _inside_one_object(run):
+    state, live = models.build("fsdp2"), models.build("fsdp2", init=1)
+    models.train(state, 2)
+    streamckpt.save(run, {"trainer": Trainer(state)})
+    streamckpt.load(run, {"trainer": Trainer(live)})
+    for each in (state, live):
+        models.seed(3)
+        models.train(each)
+    assert_same(models.contents(live), models.contents(state))
+
+
+def test_a_sharded_model_and_optimizer_inside_one_stateful_object(run):
+    passes_on_ranks(2, _inside_one_object, run)
+
+
+def _ignoring_a_module(run):
+    models.seed(0)
+    model = models.Net()
+    model = fsdp.FullyShardedDataParallel(model, ignored_states=[model.blocks[0]], device_id=torch.device("cpu"))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.arange(7)).sum().backward()
+    optimizer.step()
+    streamckpt.save(run, {"model": model, "optim": optimizer})
+
+
+def test_fsdp1_with_an_ignored_module_exports_in_the_plain_order(run):
+    passes_on_ranks(2, _ignoring_a_module, run)
+    model = models.Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    streamckpt.load(run, {"model": model, "optim": optimizer})
+    assert_same(streamckpt.load(run).state["optim"], optimizer.state_dict())

@@ -42,7 +42,7 @@ def merge(
     if malformed := [pair for pair in rename or () if "=" not in pair]:
         raise UsageError(f"--rename takes OLD=NEW, not {printable(malformed[0])}.")
     from ..merging import run_merge
-    from ..state.binding import Choice
+    from ..state.choice import Choice
 
     choice = Choice(Patterns(only, "only"), Patterns(None, "exclude"), dict(p.split("=", 1) for p in rename or ()))
     console = Console(stderr=True)

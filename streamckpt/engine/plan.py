@@ -48,12 +48,13 @@ class Copy(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """`count` elements of one box of `held[source]` go to the arena at `start`."""
+    """`length` elements of one box of `held[source]` go to the arena at `start`."""
 
     source: int
     part: int
     start: int
     length: int
+    head: bool  # Its first elements, rather than evenly spaced ones.
 
 
 class Plan(NamedTuple):
@@ -189,7 +190,8 @@ def _lay_out(
         if geometry and boxes and geometry.holders > held[at].known and len(geometry.groups[boxes]) > 1:
             start = end = end + -end % _ALIGNMENT
             for part, box in enumerate(boxes):
-                samples.append(Sample(at, part, end, min(box.volume, SAMPLES)))
-                end += samples[-1].length * ITEM_SIZE[entry.dtype]
+                for head in (False, True) if box.volume > SAMPLES and entry.role in ("", "buffer") else (False,):
+                    samples.append(Sample(at, part, end, min(box.volume, SAMPLES), head))
+                    end += samples[-1].length * ITEM_SIZE[entry.dtype]
             stream.marks.append(Mark(indices[at], geometry.groups[boxes][0], start, end - start))
     return Plan(catalog, indices, stream, copies, samples, end)

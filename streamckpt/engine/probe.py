@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from ..format.errors import CheckpointError, CheckpointNotFoundError, RankMismatchError, UsageError
+from ..format.errors import CheckpointError, CheckpointNotFoundError, RankMismatchError, StorageError, UsageError
 from ..storage import Storage
 from .coordinator import polls
 from .files import META
@@ -20,23 +20,30 @@ class Probe:
     def __init__(self, storage: Storage, token: str) -> None:
         self._storage, self._token, self._laid = storage, token, False
 
-    async def lay(self) -> str:
+    async def lead(self) -> str:
+        """Lays the probe that the others look for. A run that cannot be listed would be saved but never resumed."""
         with contextlib.suppress(CheckpointNotFoundError):
             await self._storage.read(META, 0, 1)
             raise UsageError(
                 f"{self._storage.show()} has a {META}, so it is one step's folder and not a run.\n"
                 "Pass the folder above it. To start a new run from it, load() it first."
             )
+        await self._lay()
+        async for _ in polls(_PATIENCE):
+            if _key(self._token) in await self._storage.list():
+                return self._token
+        raise StorageError(f"{self._storage.show()} does not list a file that was just written to it.\nCheck the URL.")
+
+    async def _lay(self) -> None:
         await self._storage.put(_key(self._token), self._token.encode())
         self._laid = True
-        return self._token
 
     async def follow(self, token: str) -> None:
         """Finds the probe that another writer laid, then lays its own."""
         async for _ in polls(_PATIENCE):
             with contextlib.suppress(CheckpointNotFoundError):
                 if await self._storage.read(_key(token), 0, len(token)) == token.encode():
-                    await self.lay()
+                    await self._lay()
                     return
         raise RankMismatchError(
             f"{self._storage.show()} is not the folder that rank 0 writes to: a file made there is not here.\n"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import re
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -57,10 +59,11 @@ class Listing(NamedTuple):
         return self.commits[-1] if self.commits else None
 
 
-def check_step(step: object, name: str = "step") -> int:
-    if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step.__index__() < 1 << 63:
-        raise UsageError(f"{name} is a count of steps, from 0, not {step!r:.80}.")
-    return int(step.__index__())
+def check_step(step: Any, name: str = "step", least: int = 0) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and least <= operator.index(step) < 1 << 63:
+            return operator.index(step)
+    raise UsageError(f"{name} is a whole number from {least}, not {step!r:.80}.")
 
 
 async def _read_commit(storage: Storage, folder: str) -> Commit:

@@ -19,8 +19,8 @@ from ..format.entries import Container, Entry, Link, Module, Optimizer, Tensor, 
 from ..format.errors import warn
 from ..format.names import DATA, RANDOM, Path, component
 from ..format.records import Attempt
+from ..state.messages import warn_about
 from ..state.optimizers import GROUPS, STATE
-from ..state.restore import warn_about
 from ..state.saved import Among, Node, Pick
 from ..state.saved_slots import plain_groups
 from ..storage import Storage

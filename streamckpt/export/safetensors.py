@@ -16,7 +16,7 @@ from ..format.entries import Container, Module, Omitted, Optimizer, Tensor
 from ..format.errors import CorruptCheckpointError, UnsupportedValueError, UsageError, warn
 from ..format.names import INTERNAL, dotted, show
 from ..format.text import printable, some
-from ..state.restore import warn_about
+from ..state.messages import warn_about
 from ..state.saved import Node
 from ..storage import Storage
 from ..storage.base import Block
@@ -24,7 +24,6 @@ from .source import Source, refuse_existing
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"model-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
-_EMBEDDING = re.compile(r"embed|wte|shared|lm_head")
 _DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -46,7 +45,7 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     run, root = source.runtime.run, _choose_module(source)
     module = source.saved.first(root)
     config = _parse(module.config) if isinstance(module, Module) and module.config else None
-    tensors, ties = _untie(_tensors(source, root), config)
+    tensors, ties = _untie(_tensors(source, root), module if isinstance(module, Module) else None)
     extras = {}
     if config is not None and isinstance(module, Module) and not file:
         extras["config.json"] = _json(_with_dtype(config, tensors))
@@ -110,12 +109,13 @@ def _choose_module(source: Source) -> Node:
 
 def _tensors(source: Source, root: Node) -> Tensors:
     tensors: Tensors = {}
-    omitted: list[str] = []
     others: list[str] = []
     for node in _selected(source, root):
         pick, name = source.saved.pick(node), dotted(node.path[len(root.path) :])
-        if pick is None or not isinstance(pick.entry, Tensor):
-            (omitted if pick and isinstance(pick.entry, Omitted) else others).append(printable(name))
+        if pick and isinstance(pick.entry, Omitted):
+            source.binder.findings.omitted.append(node.path)
+        elif pick is None or not isinstance(pick.entry, Tensor):
+            others.append(printable(name))
         elif name in tensors or name == "__metadata__":
             raise UsageError(f"The key {printable(name)} would appear twice.\nChange one with rename=.")
         elif source.dtype_of(pick.entry) not in _DTYPES:
@@ -129,21 +129,21 @@ def _tensors(source: Source, root: Node) -> Tensors:
             "There are no weights to write as safetensors.\nChoose a module with only=, or use format='torch'."
         )
     warn_about(source.binder.findings)
-    if omitted:
-        warn(f"The checkpoint holds only trainable parameters, so the output lacks: {some(omitted)}.")
     if others:
         warn(f"safetensors holds only tensors, so the output lacks: {some(others)}.")
     return tensors
 
 
-def _untie(tensors: Tensors, config: dict[str, Any] | None) -> tuple[Tensors, dict[str, str]]:
-    """Keeps a tied tensor under its first name, unless from_pretrained would not tie it again."""
-    first: dict[tuple[int, int], str] = {}
-    ties = {}
-    for name, tensor in tensors.items():
-        kept = first.setdefault((tensor.entry, tensor.holder), name)
-        if kept != name and (config is None or (config.get("tie_word_embeddings", True) and _EMBEDDING.search(kept))):
-            ties[name] = kept
+def _untie(tensors: Tensors, module: Module | None) -> tuple[Tensors, dict[str, str]]:
+    """Keeps a tied tensor under one name, unless from_pretrained would not tie it again."""
+    stored = {name: (tensor.entry, tensor.holder) for name, tensor in tensors.items()}
+    if module is not None and module.config:
+        sources = {kept for _, kept in module.ties}
+        pairs = [(name, kept) for name, kept in module.ties if name not in sources]
+    else:
+        first = {where: name for name, where in reversed(stored.items())}
+        pairs = [(name, first[where]) for name, where in stored.items()]
+    ties = {name: kept for name, kept in pairs if name != kept and name in stored and stored[name] == stored.get(kept)}
     return {name: tensor for name, tensor in tensors.items() if name not in ties}, ties
 
 

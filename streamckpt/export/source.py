@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from ..engine.flat import Flat, Whole
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
-from ..format.entries import Optimizer, Tensor
+from ..format.entries import Optimizer, Slot, Tensor
 from ..format.errors import CheckpointExistsError, UsageError
 from ..format.names import starts_with
 from ..format.text import printable, some
-from ..state.binding import Binder, Choice
-from ..state.restore import check_only
+from ..state.binding import Binder
+from ..state.choice import Choice
+from ..state.messages import check_only
 from ..state.saved import Pick, Saved
 from ..state.shards import DTYPE_NAMES, DTYPES, bits
 from ..storage import Storage
@@ -63,6 +64,7 @@ class Source:
         self.saved = Saved(runtime, reader, None, choice.rename)
         self.binder = Binder(self.saved, None, choice, self.dtype_of)
         self._optimizers = [entry.path for entry in reader.catalog.entries if isinstance(entry, Optimizer)]
+        self._scalar_parameters = {e.path for e in reader.catalog.entries if isinstance(e, Slot) and not e.shape}
         self.begin: Callable[[int], None] = progress.begin if progress else lambda total: None
         self.advance: Callable[[int], None] = progress.advance if progress else lambda count: None
         check_only(self.binder)
@@ -70,6 +72,7 @@ class Source:
     def dtype_of(self, entry: Tensor) -> str:
         # An optimizer's scalars are step counts and rates, which a narrower type would round.
         scalar = not entry.shape and any(starts_with(entry.path, path) for path in self._optimizers)
+        scalar = scalar and (entry.path[-1] == "step" or entry.path[:-1] not in self._scalar_parameters)
         return (
             self._dtype
             if self._dtype and entry.dtype in _CASTABLE and entry.form != "numpy" and not scalar

@@ -41,6 +41,7 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     # Of a Hugging Face model: the text of the JSON files with these names.
     config: str | None = None
     generation_config: str | None = None
+    ties: tuple[tuple[str, str], ...] = ()  # The (key, source key) pairs that from_pretrained ties by itself.
 
 
 class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):

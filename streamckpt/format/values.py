@@ -87,7 +87,7 @@ def _split_array(value: Any) -> list[Any]:
 
 def _join_array(parts: list[Any]) -> Any:
     dtype, shape, data = parts
-    return np.frombuffer(data, dtype).reshape(shape).copy()
+    return np.frombuffer(data, dtype).reshape(shape).copy() if dtype.itemsize else np.ndarray(shape, dtype)
 
 
 def _split_clock(value: dt.datetime | dt.time) -> list[Any]:

@@ -2,59 +2,26 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+import contextlib
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import torch
 
 from ..format.entries import Container, Module, Omitted, Optimizer, Tensor, Value
-from ..format.errors import CorruptCheckpointError, UnsupportedValueError, UsageError, one_of
-from ..format.names import INTERNAL, Path, Patterns, component, dotted, key_of, show
-from . import loaders, optimizer_binding
-from .live import Layouts, Live, check_layouts, modules_in, naming
-from .modules import ModuleView, key_name
+from ..format.errors import CheckpointError, CorruptCheckpointError, UsageError
+from ..format.names import INTERNAL, Path, component, key_of, show
+from . import loaders, module_binding, optimizer_binding
+from .choice import Choice, Findings
+from .live import Live, modules_in, naming
 from .optimizers import WRAPPED, load_exactly, wrapped_by
-from .saved import Among, Node, Pick, Rename, Saved, check_rename
-from .shards import is_dense
+from .saved import Among, Node, Pick, Saved
+from .shards import Spread, is_dense, spread
 from .targets import NewDtype, Targets, device_like
 from .tree import ABSENT, BUILDERS, VALUES, holds_live, is_stateful, items_of, refill
 
 # Called after the tensors have been read. It returns the restored value. None stands for "leave it as it is".
 Bound = Callable[[], Any] | None
-OnResize = Literal["raise", "skip"]
-
-
-@dataclass
-class Choice:
-    """What is restored, and how."""
-
-    only: Patterns
-    exclude: Patterns
-    rename: Rename = None
-    layouts: Layouts = None
-    strict: bool = True
-    cast: bool = False
-    on_resize: OnResize = "raise"
-
-    def __post_init__(self) -> None:
-        one_of("on_resize", self.on_resize, OnResize)
-        check_layouts(self.layouts)
-        check_rename(self.rename)
-
-    def selects(self, path: Path) -> bool:
-        return not self.exclude.match(path) and (not self.only or self.only.match(path))
-
-
-@dataclass
-class Findings:
-    missing: list[Path] = field(default_factory=list)  # Live, and not in the checkpoint.
-    left: list[Path] = field(default_factory=list)  # Live, and not restored for a known reason.
-    unresizable: list[Path] = field(default_factory=list)
-    from_first: list[Path] = field(default_factory=list)
-    random_left: list[Path] = field(default_factory=list)
-    not_finite: list[Path] = field(default_factory=list)
 
 
 class Context(NamedTuple):
@@ -78,6 +45,8 @@ class Binder:
         self.targets = Targets(choice.cast, new_dtype)
         self.findings = Findings()
         self.touched: list[object] = []
+        self.excluded: dict[Path, Spread] = {}
+        self._refilled: set[int] = set()
         # By entry: whether the state asks for it, and whether something takes it.
         self.wanted = bytearray([1]) * len(saved.catalog.entries)
         self.claimed = bytearray(len(saved.catalog.entries))
@@ -90,6 +59,11 @@ class Binder:
     def claim(self, node: Node) -> None:
         for index in node.entries:
             self.claimed[index] = 1
+
+    def protect(self, path: Path, tensor: Any) -> None:
+        """Notes an excluded tensor, so that a write to it through a tie can be reported."""
+        with contextlib.suppress(CheckpointError):  # It may have been excluded because it cannot be stored.
+            self.excluded[path] = spread(tensor, self.live.layout(path, tensor))
 
     def mismatch(self, path: Path, text: str) -> None:
         self.targets.problems.append(f"{show(path)} {text}")
@@ -137,7 +111,7 @@ class Binder:
                 return None
             self.claim(node)
             if pick is None or isinstance(entry, Module):
-                return self._flat(path, node, live, context)
+                return module_binding.detached(self, path, node, live, context)
             if isinstance(entry, Optimizer):
                 return optimizer_binding.detached(self, path, node, context)
             if isinstance(entry, Container):
@@ -149,8 +123,12 @@ class Binder:
         if not self.choice.selects(path) or not self.admit(path, pick):
             return None
         if isinstance(entry, Omitted):
-            self.findings.left += [] if live is ABSENT else [path]
+            self.findings.left += [path] if self.whole or live is not ABSENT else []
+            self.findings.omitted += [path] if self.whole else []
             return None
+        private = not getattr(entry, "shared", False) and getattr(entry, "role", "") != "buffer"
+        if private and not (pick.own or context.inside or self.saved.rank is None):
+            self.findings.borrowed.append(path)
         if isinstance(entry, Tensor):
             layout = self.live.layout(path, live)
             if is_dense(live) and not context.inside:
@@ -163,9 +141,9 @@ class Binder:
             if context.inside:
                 return lambda: value
             if type(live) is type(value) and entry.role == "random":
-                return lambda: refill(live, value)
+                return lambda: refill(live, value, self._refilled)
             if not holds_live(live) or (value is None and not _holds_objects(live)):
-                return lambda: refill(live, value)
+                return lambda: refill(live, value, self._refilled)
         self.mismatch(path, f"is a {type(live).__name__} with live state in it, but a {_kind(entry)} was saved.")
         return None
 
@@ -203,7 +181,7 @@ class Binder:
             if entry.type in ("list", "tuple", "deque"):
                 items = dict(sorted(items.items()))
             value = BUILDERS[entry.type](items, entry.detail)
-            return value if context.inside else refill(live, value)
+            return value if context.inside else refill(live, value, self._refilled, deep=False)
 
         return build
 
@@ -228,13 +206,12 @@ class Binder:
         self.mark(self.wanted, node, everything)
         children = {}
         for key, item in live.items():
-            part = component(key, VALUES)
-            parts = (part,) if part in node.children or not isinstance(key, str) else tuple(part.split("."))
+            parts = node.spell(key)
             if child := node.find(parts):
                 self.mark(self.wanted, child)
             children[key] = self.bind((*path, *parts), child, item, Context())
             if children[key] and not isinstance(live, MutableMapping) and not holds_live(item):
-                raise UsageError(f"{show((*path, part))} cannot be restored into a read-only mapping.\nPass a dict.")
+                raise UsageError(f"{show((*path, *parts))} cannot be restored into a read-only mapping.\nPass a dict.")
 
         def restore() -> Any:
             for key, child in children.items():
@@ -244,40 +221,12 @@ class Binder:
 
         return restore
 
-    def _flat(self, path: Path, node: Node, live: Any, context: Context) -> Bound:
-        """A saved module, or a part of one, with no live module to go into."""
-        if isinstance(live, Mapping) and live:
-            return self.named(path, node, live, all(map(is_dense, live.values())))
-        plain = context._replace(inside=True)
-        children = {
-            name: child
-            for name, below in self.leaves(node, set())
-            if (child := self.bind((*path, *below.path[len(node.path) :]), below, ABSENT, plain))
-        }
-        if not children and not self.choice.selects(path):
-            return None
-        return lambda: OrderedDict((name, child()) for name, child in children.items())
-
-    def leaves(self, node: Node, names: set[str], prefix: str = "") -> Iterator[tuple[str, Node]]:
-        """What a state dict would hold of all that is below `node`. A container is opened if `names` lead into it."""
-        for key, child in node.children.items():
-            name = prefix + (dotted((key,)) if not key.startswith('#"') else key_of(key))
-            entry = self.saved.first(child)
-            if isinstance(entry, Container) and not any(other.startswith(name + ".") for other in names):
-                yield name, child
-                continue
-            if entry is None or isinstance(entry, Module | Container):
-                self.claim(child)
-            else:
-                yield name, child
-            yield from self.leaves(child, names, name + ".")
-
     def _stateful(self, path: Path, node: Node, pick: Pick | None, live: Any) -> Bound:
         self.touched.append(live)
         if (modules := modules_in(live)) is not None:
             if pick and not isinstance(pick.entry, Module | Container):
                 return self._wrong_object(path, node, pick, live)
-            parts = [self._module(path, node, self.live.view(module)) for module in modules]
+            parts = [module_binding.in_place(self, path, node, self.live.view(module)) for module in modules]
         elif loaders.is_stateful_loader(live):
             if not pick or not isinstance(pick.entry, Value):
                 return self._wrong_object(path, node, pick, live)
@@ -317,34 +266,6 @@ class Binder:
                 "position.\nRestore before iterating, or make a new loader."
             )
         return position and (lambda: loaders.restore_loader(loader, position()))
-
-    def _module(self, path: Path, node: Node, view: ModuleView) -> Bound:
-        self.touched += view.submodules
-        names = {name: key_name(name) for name in view.items}
-        leaves = dict(self.leaves(node, set(names.values())))
-        children = {}
-        for name, item in view.items.items():
-            leaf, full = leaves.get(names[name]), (*path, *name)
-            if leaf is None:
-                self.absent(full, item)
-            elif view.is_tensor(name) and isinstance(self.saved.first(leaf), Value) and self.choice.selects(full):
-                self.claim(leaf)
-                self.mismatch(full, "is a tensor, but a plain value was saved.")
-            elif child := self.bind(full, leaf, item, Context(inside=not view.is_tensor(name))):
-                children[name] = child
-        for name, buffer in view.unsaved():
-            self._unsaved((*path, *name), buffer)
-        return (lambda: view.load({name: child() for name, child in children.items()})) if children else None
-
-    def _unsaved(self, path: Path, buffer: torch.Tensor) -> None:
-        if not self.choice.selects(path):
-            return
-        with naming(path):
-            if buffer.is_meta:
-                raise UnsupportedValueError("it is a non-persistent buffer that is still on the meta device")
-        self.findings.left.append(path)
-        if is_dense(buffer) and buffer.is_floating_point() and bool((buffer != buffer).any()):
-            self.findings.not_finite.append(path)
 
     def detached(self) -> dict[Any, Bound]:
         children = self.saved.root.children.items()

@@ -20,7 +20,7 @@ from ..format.text import name_size
 from ..format.values import MAX_DEPTH
 from . import loaders, randomness
 from .live import Layouts, Live, check_layouts, modules_in, naming, refuse_half_restored
-from .modules import Member, ModuleView
+from .modules import Member, ModuleView, Pretrained
 from .optimizers import GROUPS, PARAMS, STATE, WRAPPED, OptimizerView, wrapped_by
 from .shards import Placed, Spread, is_dense, spread
 from .tree import VALUES, is_stateful, open_up
@@ -41,7 +41,7 @@ class Selection:
     per_rank: Patterns
     exclude: Patterns
     trainable_only: bool
-    # Parameters that an earlier checkpoint held. Freezing one later does not make it equal the base model again.
+    # Parameters that were ever seen to be trained. Freezing one later does not make it equal the base model again.
     trained: set[Path] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -81,6 +81,12 @@ def capture(state: Mapping[Any, Any], selection: Selection, position: loaders.Po
     return walker.finish()
 
 
+def trained_names(state: Mapping[Any, Any]) -> set[Path]:
+    """The parameters that are trainable, or that an optimizer has stepped."""
+    live = Live(state, None)
+    return {path for path, tensor, member in live.parameters if member.trainable or id(tensor) in live.stepped}
+
+
 def like_parameter(key: object, value: object, parameter: torch.Tensor) -> bool:
     return key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape
 
@@ -109,6 +115,8 @@ class _Walker:
 
     def keys(self, path: Path, items: Mapping[Any, Any]) -> tuple[str, ...]:
         keys, exclude = [component(key, VALUES) for key in items], self.selection.exclude
+        if len(set(keys)) < len(keys):
+            raise UnsupportedValueError("two of its keys would be stored as the same one")
         return tuple([key for key in keys if not exclude.match((*path, key))] if exclude.patterns else keys)
 
     def visit(self, path: Path, value: Any, context: _Context) -> None:
@@ -125,6 +133,8 @@ class _Walker:
                 self.tensor(path, value, context)
             elif is_stateful(value):
                 self.stateful(path, value, _Context(pinned=context.pinned, stateful=True))
+            elif isinstance(value, torch.nn.Parameter) and not context.role:
+                raise UnsupportedValueError("a sparse or quantized parameter can only be stored in a module")
             elif opened := open_up(value):
                 keys, stateful = self.keys(path, opened.items), context.stateful
                 self.entries.append(
@@ -186,15 +196,12 @@ class _Walker:
 
     def module(self, path: Path, views: list[ModuleView], context: _Context) -> None:
         configs = {name: config for view in views for name, config in view.configs().items()}
-        for name, config in ({(): (None, None)} | configs).items():
+        for name, config in ({(): Pretrained()} | configs).items():
             if not self.selection.exclude.match((*path, *name)):
-                self.entries.append(
-                    Module(path=(*path, *name), stateful=not name, config=config[0], generation_config=config[1])
-                )
+                self.entries.append(Module(path=(*path, *name), stateful=not name, **config._asdict()))
         seen: dict[Path, Any] = {}
         for view in views:
             refuse_half_restored(path, view.submodules)
-            changed = {member.path for tensor, member in view.parameters if id(tensor) in self.live.stepped}
             for name, value in view.items.items():
                 if name in seen:
                     if seen[name] is value:
@@ -202,11 +209,9 @@ class _Walker:
                     raise UnsupportedValueError(f"two of its parts both have {show(name)}. Give each its own name")
                 seen[name] = value
                 full, role = (*path, *name), view.roles.get(name, "buffer")
-                if self.selection.trainable_only and role != "buffer":
-                    if role == "frozen" and name not in changed and full not in self.selection.trained:
-                        self.entries.append(Omitted(path=full))
-                        continue
-                    self.selection.trained.add(full)
+                if self.selection.trainable_only and role == "frozen" and full not in self.selection.trained:
+                    self.entries.append(Omitted(path=full))
+                    continue
                 self.visit(full, value, _Context(role, role != "buffer", context.pinned))
 
     def optimizer(self, path: Path, views: list[OptimizerView], context: _Context) -> None:
@@ -218,7 +223,8 @@ class _Walker:
             safe = view.changes_only_in_step()
             own = context._replace(replicated=True, deferred=safe and self.selection.overlap != "none")
             for param, named, members in optimized:
-                if not named and self.live.has_modules:  # Nothing else stores it: an fp32 copy, or part of the loss.
+                # Nothing else may store it: an fp32 copy, or a parameter of the loss.
+                if not named and (self.live.has_modules or WRAPPED in path[-2:-1]):
                     self.visit((*path, PARAMS, *members[0][0].path), param.tensor, own._replace(deferred=False))
                 for member, position in members if param.local else ():
                     if member.path in seen:

@@ -10,7 +10,6 @@ import torch
 from ..engine.coordinator import replica_mismatch
 from ..engine.plan import Plan
 from ..format.boxes import Box, Shape
-from ..format.codec import checksum
 from ..format.entries import Container, Entry, Link, Tensor, Value
 from ..format.names import Path, Patterns, key_of
 from . import staging
@@ -107,11 +106,11 @@ def _compare_replicas(ranks: Ranks, call: str, captured: Captured, plan: Plan) -
     leaders = {mark.entry: mark.leader for mark in plan.stream.marks}
     own = []
     for each in plan.samples:
-        sample = staging.sample(staging.raw(captured.sources[each.source].views[each.part]), each.length, 0)
+        digest = staging.fingerprint(captured.sources[each.source].views[each.part], None if each.head else 0)
         index = plan.indices[each.source]
-        own.append(((index, leaders[index], each.part), checksum(sample.cpu().numpy().tobytes())))
+        own.append(((index, leaders[index], each.part, each.head), digest))
     seen: dict[object, tuple[str, int]] = {}
-    for rank, digests in enumerate(ranks.agree(call, lambda: own, list[tuple[tuple[int, int, int], str]])):
+    for rank, digests in enumerate(ranks.agree(call, lambda: own, list[tuple[tuple[int, int, int, bool], str]])):
         for key, digest in digests:
             first, other = seen.setdefault(key, (digest, rank))
             if first != digest:

@@ -97,7 +97,7 @@ class Layout:
     @staticmethod
     def from_megatron(parameter: Any, tp_rank: int, tp_size: int) -> Layout | None:
         """From a parameter's `tensor_model_parallel`, `partition_dim` and `partition_stride`. None for a replica."""
-        return _megatron(parameter, parameter.shape, tp_rank, tp_size)
+        return _megatron(parameter, _field(parameter, "shape"), tp_rank, tp_size)
 
     @staticmethod
     def from_shard_flatten_info(info: Any, tp_rank: int = 0, tp_size: int = 1) -> Layout | None:
@@ -135,6 +135,8 @@ class Layout:
         for dim, count in reversed(splits):
             rest, index = divmod(rest, count)
             layout = layout.split(dim, index, count)
+        if rest and splits:
+            raise LayoutError(f"tp_rank {_field(meta, 'tp_rank')} lies outside tp_num_parts {parts}.")
         if zero_shape is None:
             return layout
         rank, own = _field(meta, "dp_rank"), math.prod(shape)

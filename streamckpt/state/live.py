@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -89,7 +90,10 @@ class Optimized(NamedTuple):
 
 
 class Live:
-    def __init__(self, state: Mapping[Any, Any], layouts: Layouts) -> None:
+    def __init__(self, state: Mapping[Any, Any], layouts: Layouts, spell: Callable[[Any], Path] | None = None) -> None:
+        """`spell` gives the path of a top-level key, where that is not one component."""
+        self._spell = spell
+        self.parameters: list[tuple[Path, torch.Tensor, Member]] = []  # Under all their names.
         self._layouts = layouts or {}
         self._unused_layouts = {name for name, layout in self._layouts.items() if layout}
         self._views: dict[int, ModuleView] = {}
@@ -104,12 +108,13 @@ class Live:
                     self._name_parameters(path, self.view(module))
             for part in value.parts if isinstance(value, Parts) else (value,):
                 if isinstance(part, torch.optim.Optimizer):
-                    self.stepped.update(id(param) for param, own in getattr(part, "state", {}).items() if own)
+                    states = getattr(private.local_optimizer(part) or part, "state", {})
+                    self.stepped.update(id(param) for param, own in states.items() if own)
 
     def _find(self, path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         for key, item in (items_of(value) or {}).items():
             with naming(path):
-                inner = (*path, component(key, VALUES))
+                inner = self._spell(key) if self._spell and not path else (*path, component(key, VALUES))
             with naming(inner):
                 if is_stateful(item):
                     yield inner, item
@@ -120,6 +125,7 @@ class Live:
         named: dict[int, list[Member]] = {}
         for tensor, member in view.parameters:
             full = (*path, *member.path)
+            self.parameters.append((full, tensor, member))
             member = member._replace(path=full, layout=member.layout or self.layout(full))
             others = named.setdefault(id(tensor), [])
             self._order.setdefault(full, len(self._order))
@@ -143,8 +149,8 @@ class Live:
         for view in views:
             found.append([Optimized(owned, id(owned.tensor) in self.members, []) for owned in view.params])
             pairs = [(each, m) for each in found[-1] for m in self.members.get(id(each.owned.tensor), [None])]
-            if all(member and member.span for _, member in pairs):  # Flat parameters gather them in another order.
-                pairs.sort(key=lambda pair: (pair[0].owned.group, self._order[pair[1].path] if pair[1] else 0))
+            if any(member and member.span for _, member in pairs):  # Flat parameters gather them in another order.
+                pairs.sort(key=lambda pair: (pair[0].owned.group, self._order[pair[1].path] if pair[1] else math.inf))
             for each, member in pairs:
                 each.members.append((member or Member((component(count),), True), count))
                 count += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -17,30 +18,32 @@ from .tree import is_stateful
 log = logging.getLogger("streamckpt")
 Position = dict[str, Any]
 _END = object()
+_LINKS = ("dataset", "batch_sampler", "sampler", "collate_fn", "transform", "iterable", "loader", "dataloader")
 
 
 def _family(loader: object) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
-    family = [loader, getattr(loader, "dataset", None), batch_sampler, *samplers]
-    return list({id(member): member for member in family if member is not None}.values())
+    """The loader, and the loaders, datasets and samplers that it is made of."""
+    found = {id(loader): loader}
+    for member in (queue := [loader]):
+        for name in _LINKS:
+            inner = getattr(member, "__dict__", {}).get(name)
+            if inner is not None and id(inner) not in found:
+                found[id(inner)] = inner
+                queue.append(inner)
+    return queue
 
 
-def _generators(loader: object) -> list[torch.Generator]:
-    found = (getattr(member, "generator", None) for member in _family(loader))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+def _generators(loader: object, others: Iterable[Any] = ()) -> list[Any]:
+    own = (value for member in _family(loader) for value in getattr(member, "__dict__", {}).values())
+    return list({id(each): each for each in (*own, *others) if type(each) in randomness.GENERATORS}.values())
 
 
-def _get_generators(loader: object) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _generators(loader)]
-
-
-def _set_generators(loader: object, states: list[torch.Tensor]) -> None:
-    generators = _generators(loader)
-    if len(generators) != len(states):
-        warn("The loader has other random generators than the one that was saved, so the order of the data changes.")
-    for generator, state in zip(generators, states, strict=False):
-        generator.set_state(state)
+def _set_generators(generators: list[Any], saved: list[Any]) -> None:
+    if list(map(type, generators)) != list(map(type, saved)):
+        warn("The loader has other random generators than the one that was saved, so the order of the data may change.")
+        return
+    for generator, source in zip(generators, saved, strict=True):
+        randomness.copy_generator(generator, source)
 
 
 def _set_epoch(loader: object, epoch: int) -> None:
@@ -58,8 +61,10 @@ def _length(loader: Any) -> int | None:
 class Feed:
     """An endless run of batches, epoch after epoch. It draws the same random numbers as two plain for loops would."""
 
-    def __init__(self, loader: Iterable[Any], resumed: Position | None) -> None:
+    def __init__(self, loader: Iterable[Any], resumed: Position | None, generators: list[Any]) -> None:
+        """`generators` are those in the user's state, which the loader may draw from too."""
         self.loader: Any = loader
+        self._generators = _generators(loader, generators)
         self._resumed = resumed
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._taken = 0
@@ -84,7 +89,7 @@ class Feed:
         return batch
 
     def _open(self) -> Iterator[Any]:
-        self._epoch_start = [randomness.get_global(device=False), _get_generators(self.loader)]
+        self._epoch_start = [randomness.get_global(device=False), copy.deepcopy(self._generators)]
         if self._first_start is None and getattr(self.loader, "persistent_workers", False):
             self._first_start = self._epoch_start
         _set_epoch(self.loader, self._epoch)
@@ -101,13 +106,13 @@ class Feed:
             "length": _length(self.loader),
             "epoch_start": self._epoch_start,
             "first_start": self._first_start,
-            "generators": _get_generators(self.loader),
+            "generators": self._generators,
             "state": self.loader.state_dict() if is_stateful(self.loader) else None,
         }
 
     def _rewind(self, start: Any) -> None:
         randomness.set_global(start[0])
-        _set_generators(self.loader, start[1])
+        _set_generators(self._generators, start[1])
 
     def _replay(self, position: Position) -> None:
         loader, taken = self.loader, position["taken"]
@@ -131,7 +136,7 @@ class Feed:
                     "Use the same data and batch size, or drive the loader yourself inside steps()."
                 )
         self._taken = taken
-        _set_generators(loader, position["generators"])
+        _set_generators(self._generators, position["generators"])
 
 
 def is_stateful_loader(value: object) -> bool:
@@ -149,7 +154,7 @@ def read_loader(loader: Any) -> Position:
     return {
         "state": (loader.next_iter_state or {}) if unstarted else loader.state_dict(),
         "epoch": epochs[0] if epochs else None,
-        "generators": _get_generators(loader),
+        "generators": _generators(loader),
     }
 
 
@@ -161,4 +166,4 @@ def restore_loader(loader: Any, position: Position) -> None:
         # This makes the iterator that the next iter() returns, which then draws no number that the saved run did not.
         with randomness.preserved():
             loader.state_dict()
-    _set_generators(loader, position["generators"])
+    _set_generators(_generators(loader), position["generators"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -15,13 +14,14 @@ from torch import nn
 
 from ..format.entries import Role
 from ..format.errors import UnsupportedValueError
-from ..format.names import Path, component, key_of, starts_with
+from ..format.names import Path, component, key_of
 from . import private
 from .layout import Layout
 from .shards import EVERYWHERE, is_dense, placed_shards
 
 EXTRA_STATE = "_extra_state"
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
+_COMPOSABLE = ("torch.distributed.fsdp", "torch.distributed._composable")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Their parameters look like ordinary ones, but each rank holds only a part.
 _NOT_UNDERSTOOD = {
@@ -37,6 +37,14 @@ _NOT_UNDERSTOOD = {
 def refuse_unknown_wrapper(value: object) -> None:
     if unknown := _NOT_UNDERSTOOD.intersection(kind.__name__ for kind in type(value).__mro__):
         raise UnsupportedValueError(f"it is sharded by {min(unknown)}, which streamckpt does not understand")
+
+
+class Pretrained(NamedTuple):
+    """The fields of a Module entry."""
+
+    config: str | None = None
+    generation_config: str | None = None
+    ties: tuple[tuple[str, str], ...] = ()
 
 
 class Member(NamedTuple):
@@ -120,11 +128,20 @@ class ModuleView:
                 if (buffer := private.own_buffers(sub).get(name)) is not None:
                     yield (*path, component(name)), buffer
 
-    def configs(self) -> dict[Path, tuple[str, str | None]]:
-        """What from_pretrained needs beside the weights, for each outermost Hugging Face model in it."""
-        found: dict[Path, tuple[str, str | None]] = {}
+    def growing(self) -> set[Path]:
+        """The buffers that take the saved shape: empty ones, and those that torch's quantization resizes on load."""
+        return {
+            (*path, component(name))
+            for sub, _, path in self.found
+            for name, buffer in private.own_buffers(sub).items()
+            if type(buffer) is torch.Tensor and (not buffer.numel() or type(sub).__module__.startswith("torch.ao."))
+        }
+
+    def configs(self) -> dict[Path, Pretrained]:
+        """What from_pretrained needs beside the weights, for each Hugging Face model in it."""
+        found = {}
         for sub, _, path in self.found:
-            if type(sub) in self._pretrained and not any(starts_with(path, outer) for outer in found):
+            if type(sub) in self._pretrained:
                 # A config that JSON cannot hold is no reason to go without a checkpoint.
                 with contextlib.suppress(TypeError, ValueError):
                     found[path] = _config_of(sub)
@@ -138,21 +155,24 @@ class ModuleView:
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
-    """FSDP2 swaps a module's class for a subclass."""
-    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not issubclass(kind, sharded))
+    """fully_shard and replicate swap a module's class for one that mixes theirs in."""
+    kind = type(module)
+    while len(kind.__bases__) == 2 and kind.__bases__[0].__module__.startswith(_COMPOSABLE):
+        kind = kind.__bases__[1]
+    return kind
 
 
-_configs: weakref.WeakKeyDictionary[nn.Module, tuple[str, tuple[str, str | None]]] = weakref.WeakKeyDictionary()
+_configs: weakref.WeakKeyDictionary[nn.Module, tuple[str, Pretrained]] = weakref.WeakKeyDictionary()
 
 
-def _config_of(model: Any) -> tuple[str, str | None]:
-    generation = getattr(model, "generation_config", None)
+def _config_of(model: Any) -> Pretrained:
+    generation, ties = getattr(model, "generation_config", None), getattr(model, "all_tied_weights_keys", None) or {}
     # Making the JSON takes milliseconds, so it is kept for as long as the fields read the same.
-    fields = repr((vars(model.config), generation and vars(generation)))
+    fields = repr((vars(model.config), generation and vars(generation), ties))
     if _configs.get(model, [None])[0] != fields:
         config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
-        _configs[model] = fields, (json.dumps(config), generation and generation.to_json_string())
+        found = Pretrained(json.dumps(config), generation and generation.to_json_string(), tuple(sorted(ties.items())))
+        _configs[model] = fields, found
     return _configs[model][1]
 
 

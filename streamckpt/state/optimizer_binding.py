@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..format.entries import Optimizer, Tensor
+from ..format.entries import Optimizer, Slot, Tensor
 from ..format.errors import StateMismatchError
-from ..format.names import Path, component, key_of, show
+from ..format.names import Path, component, dotted, key_of, show
 from .capture import like_parameter, member_part
 from .live import Optimized
 from .modules import Member
 from .optimizers import GROUPS, OTHER, PARAMS, STATE, OptimizerView
 from .saved import Among, Node, Pick
-from .saved_slots import SavedSlot, by_settings, plain_groups, slots_of
+from .saved_slots import SavedSlot, by_settings, is_inferred, plain_groups, slots_of
 from .shards import DTYPE_NAMES, DTYPES, is_dtensor, spread
 from .tree import ABSENT, VALUES
 
@@ -46,7 +46,9 @@ def detached(binder: Binder, path: Path, node: Node, context: Context) -> Bound:
     groups: list[tuple[Bound, list[int]]] = []
     state: dict[int, dict[str, Bound]] = {}
     count = 0
-    for number, among, members in plain_groups(binder.saved, node):
+    plain = plain_groups(binder.saved, node)
+    inferred = is_inferred([saved for _, _, members in plain for saved in members])
+    for number, among, members in plain:
         groups.append((settings.bind(number, among, ABSENT), list(range(count, count := count + len(members)))))
         for key_number, saved in zip(groups[-1][1], members, strict=True):
             binder.claim(saved.node)
@@ -57,11 +59,17 @@ def detached(binder: Binder, path: Path, node: Node, context: Context) -> Bound:
     if not (state or any(extras.values()) or any(own for own, _ in groups)):
         return None
 
+    binder.findings.unordered += [path] if inferred else []
+    names = [[dotted(saved.node.path[len(node.path) + 1 :]) for saved in members] for _, _, members in plain]
+
     def build() -> dict[str, Any]:
         rest = _built(extras)
         return {
             STATE: {key: _built(children) for key, children in state.items()} | rest.pop(OTHER, {}),
-            GROUPS: [{**(own() if own else {}), PARAMS: keys} for own, keys in groups],
+            GROUPS: [
+                {**(own() if own else {}), PARAMS: keys, **({"param_names": named} if inferred else {})}
+                for (own, keys), named in zip(groups, names, strict=True)
+            ],
             **rest,
         }
 
@@ -91,17 +99,25 @@ class _Pairing:
         self.settings = _Settings(binder, path, node, self.context)
         self.slots = slots_of(binder.saved, node)
         self.groups = 0
+        self.by_own_name: dict[str, list[SavedSlot]] = {}  # As the module's named_parameters() has it.
+        for name, saved in self.slots.items():
+            if len(name) > 1:
+                self.by_own_name.setdefault(dotted(name[1:]), []).append(saved)
         # Positions mean something only between two optimizers with the same number of parameters.
         self.by_position: dict[int, SavedSlot] = {}
         for rivals in (list(self.slots.values()), [saved for saved in self.slots.values() if saved.among is None]):
             if len({saved.slot.position for saved in rivals}) == len(rivals) == count:
                 self.by_position = {saved.slot.position: saved for saved in rivals}
 
-    def _find(self, member: Member, position: int, named: bool) -> SavedSlot | None:
-        if named and member.path in self.slots:
-            return self.slots[member.path]
+    def _find(self, member: Member, position: int, param: Optimized) -> SavedSlot | None:
+        if param.named:
+            # A tied parameter's state is under one of its names, and a pipeline stage may have only the other.
+            if saved := self.slots.get(member.path) or self.slots.get(self.binder.saved.tied_to(member.path) or ()):
+                return saved
+        elif len(matches := self.by_own_name.get(param.owned.name or "", [])) == 1:
+            return matches[0]
         saved = self.by_position.get(position)
-        return saved if saved and (not named or saved.node.path[-1] == component(position)) else None
+        return saved if saved and (not param.named or saved.node.path[-1] == component(position)) else None
 
     def view(self, view: OptimizerView, optimized: list[Optimized]) -> Bound:
         binder = self.binder
@@ -109,21 +125,24 @@ class _Pairing:
         entry = binder.saved.first(self.node)
         assert isinstance(entry, Optimizer)
         lacking = getattr(view.optimizer, "defaults", {}).keys() - self.settings.names() - {"differentiable"}
-        if entry.type != view.type and lacking and binder.choice.selects(self.path):
+        kinds = {entry.type, view.type}
+        # Other packages' classes often stand in for torch's. Of torch's own, only these two share their state.
+        unlike = all(hasattr(torch.optim, kind) for kind in kinds) and kinds != {"Adam", "AdamW"}
+        if len(kinds) > 1 and (lacking or unlike) and binder.choice.selects(self.path):
             binder.mismatch(self.path, f"is a {view.type}, but a {show((entry.type,))} was saved.")
         state: dict[Any, Callable[[], Any]] = {}
         groups: list[list[SavedSlot]] = [[] for _ in view.settings]
-        for param, named, members in optimized:
-            pairs = []
-            for member, position in members:
-                saved, path = self._find(member, position, named), (*self.path, STATE, *member.path)
+        for each in optimized:
+            param, pairs = each.owned, []
+            for member, position in each.members:
+                saved, path = self._find(member, position, each), (*self.path, STATE, *member.path)
                 if saved is None:
                     binder.absent(path, param.tensor)
                 elif self._fits(saved, member, param.tensor):
                     groups[param.group].append(saved)
                     pairs.append((member, saved))
-            if not named and binder.live.has_modules and pairs:
-                self._own_parameter(param.tensor, pairs[0][1])
+            if pairs:
+                self._own_parameter(each, pairs[0][1])
             if pairs and param.local and (own := self._state(param.tensor, pairs, view.state.get(param.key))):
                 state[param.key] = own
         settings = [self._group(number, saved, view.settings[number]) for number, saved in enumerate(groups)]
@@ -157,11 +176,13 @@ class _Pairing:
             return False
         return True
 
-    def _own_parameter(self, parameter: torch.Tensor, saved: SavedSlot) -> None:
-        """One that belongs to no module in the state. If it belonged to one that is not being loaded, it is left."""
-        name = saved.node.path[len(self.node.path) + 1 :]
-        if name == (component(saved.slot.position),) and (node := self.node.find((PARAMS, *name))):
-            self.binder.bind(node.path, node, parameter, self.context._replace(inside=False))
+    def _own_parameter(self, param: Optimized, saved: SavedSlot) -> None:
+        """One that belonged to no module in the state, and so was stored with the optimizer."""
+        node = self.node.find((PARAMS, *saved.node.path[len(self.node.path) + 1 :]))
+        if node and param.named:
+            self.binder.claim(node)
+        elif node:
+            self.binder.bind(node.path, node, param.owned.tensor, self.context._replace(inside=False))
 
     def _group(self, number: int, members: list[SavedSlot], live: dict[str, Any]) -> Bound:
         if not members:
@@ -222,25 +243,28 @@ class _Pairing:
                 for (each, _), node in zip(pairs, nodes, strict=True)
             ]
             return (lambda: holder) if any(parts) else None
-        if is_dtensor(parameter) and live is ABSENT:
-            live = _factor_like(parameter, pick)
         # What a stepped optimizer holds now says nothing about what it held then. Only a DTensor has more to tell.
-        copies = [binder.bind(node.path, node, live if is_dtensor(live) else ABSENT, context) for node in nodes]
+        if not is_dtensor(live):
+            live = _factor_like(parameter, pick, saved.slot)
+        copies = [binder.bind(node.path, node, live, context) for node in nodes]
         return copies[0] and (lambda: _common(nodes[0].path, [copy() for copy in copies if copy]))
 
 
-def _factor_like(parameter: Any, pick: Pick) -> Any:
-    """A DTensor for state that is its parameter reduced along some dimensions, as Adafactor's is."""
+def _factor_like(parameter: Any, pick: Pick, slot: Slot) -> Any:
+    """A tensor for state that is its parameter reduced along some dimensions, as Adafactor's is."""
     entry = pick.entry
     if not isinstance(entry, Tensor) or not 0 < len(entry.shape) == parameter.ndim:
         return ABSENT
     if any(extent not in (1, full) for extent, full in zip(entry.shape, parameter.shape, strict=True)):
         return ABSENT
+    dtype = parameter.dtype if entry.dtype == slot.dtype else DTYPES[entry.dtype]
+    if not is_dtensor(parameter):
+        return parameter.new_zeros(entry.shape, dtype=dtype) if entry.device == slot.device else ABSENT
     from torch.distributed.tensor import Replicate, zeros
 
     reduced = {dim for dim, extent in enumerate(entry.shape) if extent != parameter.shape[dim]}
     placements = [Replicate() if getattr(each, "dim", None) in reduced else each for each in parameter.placements]
-    return zeros(entry.shape, dtype=DTYPES[entry.dtype], device_mesh=parameter.device_mesh, placements=placements)
+    return zeros(entry.shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
 
 
 def _common(path: Path, values: list[Any]) -> Any:

@@ -20,6 +20,7 @@ class Owned(NamedTuple):
     tensor: torch.Tensor
     key: Any  # In the state dict.
     group: int
+    name: str | None = None  # If it was given to the optimizer with one.
     local: bool = True  # Whether this rank keeps its state.
 
 
@@ -27,9 +28,11 @@ class OptimizerView:
     def __init__(self, optimizer: Any, raw: dict[str, Any]) -> None:
         self.optimizer, self._raw = optimizer, raw
         self.params = [
-            Owned(tensor, key, index)
+            Owned(tensor, key, index, name)
             for index, (live, packed) in enumerate(zip(optimizer.param_groups, raw[GROUPS], strict=True))
-            for tensor, key in zip(live[PARAMS], packed[PARAMS], strict=True)
+            for tensor, key, name in zip(
+                live[PARAMS], packed[PARAMS], live.get("param_names") or [None] * len(live[PARAMS]), strict=True
+            )
         ]
         self.state: dict[Any, dict[Any, Any]] = raw[STATE]
         self.settings = [{k: v for k, v in group.items() if k not in _MEMBERSHIP} for group in raw[GROUPS]]
@@ -64,7 +67,7 @@ class _LocalView(OptimizerView):
         keys = {id(param.tensor): param.key for param in self.params}
         self._groups = outer.param_groups
         self.params = [
-            Owned(tensor, keys.get(id(tensor)), index, id(tensor) in keys)
+            Owned(tensor, keys.get(id(tensor)), index, local=id(tensor) in keys)
             for index, group in enumerate(self._groups)
             for tensor in group[PARAMS]
         ]
@@ -94,12 +97,21 @@ def read(value: Any) -> tuple[Any, OptimizerView | None]:
     return raw, _view_of(value, raw)
 
 
+def _held(value: object) -> dict[str, Any]:
+    """The optimizers that are its attributes, or in a list or dict that is."""
+    found = {}
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        found[name] = attribute
+        if type(attribute) in (list, tuple, dict) and len(attribute) <= 1024:
+            items = attribute.items() if isinstance(attribute, dict) else enumerate(attribute)
+            found |= {f"{name}.{key}": item for key, item in items if isinstance(item, Optimizer)}
+    return {name: inner for name, inner in found.items() if isinstance(inner, Optimizer) and inner is not value}
+
+
 def _inner(value: object) -> dict[str, Any]:
     # A scheduler also has an optimizer and a step(), but does not stand in for it.
-    if not (hasattr(value, "zero_grad") or hasattr(value, GROUPS) or "optim" in type(value).__name__.lower()):
-        return {}
-    found = getattr(value, "__dict__", {}).items()
-    return {name: inner for name, inner in found if isinstance(inner, Optimizer) and inner is not value}
+    wraps = hasattr(value, "zero_grad") or hasattr(value, GROUPS) or "optim" in type(value).__name__.lower()
+    return _held(value) if wraps else {}
 
 
 def wrapped_by(value: object, view: OptimizerView | None) -> dict[str, Any]:
@@ -133,7 +145,7 @@ def _involved(value: Any, seen: set[int]) -> Iterator[Optimizer]:
         seen.add(id(value))
         if isinstance(value, Optimizer) and private.has_load_hooks(value):
             yield value
-        for inner in _inner(value).values():
+        for inner in _held(value).values():
             yield from _involved(inner, seen)
 
 

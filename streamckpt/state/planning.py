@@ -9,7 +9,9 @@ import msgspec
 from ..engine import memory
 from ..engine.plan import Boxes, Held, Holdings, Plan, make_plan
 from ..format.codec import checksum
-from .capture import Captured
+from ..format.errors import warn
+from ..format.text import some
+from .capture import Captured, Selection
 from .ranks import Ranks
 
 
@@ -27,6 +29,13 @@ def agree_on_plan(ranks: Ranks, call: str, snapshot: Captured) -> Plan:
     numbers = {name: number for number, name in enumerate(senders)}
     holdings = Holdings(schemas, [numbers[name] for name, _ in summaries], [table for _, table in summaries])
     return make_plan(holdings, ranks.rank)
+
+
+def warn_of_unused(ranks: Ranks, call: str, selection: Selection) -> None:
+    if selection.exclude or selection.per_rank:
+        lists = ranks.agree(call, lambda: selection.exclude.unused() + selection.per_rank.unused(), list[str])
+        if unused := sorted(set(lists[0]).intersection(*lists)):
+            warn(f"These patterns match no entry of the state: {some(unused)}.")
 
 
 def require_memory(ranks: Ranks, call: str, growth: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any, NamedTuple
 
@@ -163,6 +164,13 @@ def is_wrapper_attribute(name: object) -> bool:
     """Whether FSDP or torch.compile put this into a module's __dict__."""
     marks = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_compiled_call_impl")
     return not isinstance(name, str) or name.startswith((*marks, "_flat_param", "_distribute_module_applied"))
+
+
+def uncompiled(value: Any) -> Any:
+    """The method behind a function that torch.compile returned."""
+    if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+        return inspect.unwrap(value, stop=inspect.ismethod)
+    return value
 
 
 def hook_tables(attributes: dict[str, Any]) -> list[dict[int, Any]]:

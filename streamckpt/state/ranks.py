@@ -59,7 +59,7 @@ class _Channel:
             absent = [rank for rank in range(self.size) if self.store.add(f"at/{rank}", 0) < self._sequence]
         except RuntimeError:
             absent, how = [0], "hosts the process group's store, and has gone"
-        who = name_ranks(absent) if absent else "a rank"
+        who, how = (name_ranks(absent), how) if absent else ("the others", f"had given up on rank {self.rank}")
         return CheckpointTimeoutError(f"{call} needs all ranks, but {who} {how}.\n{_ADVICE}")
 
     def reduce(self, tensor: torch.Tensor, op: Any, call: str, timeout: float) -> None:

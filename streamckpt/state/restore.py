@@ -13,16 +13,16 @@ from ..engine import run
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Module, Omitted, Slot
-from ..format.errors import CheckpointError, RankMismatchError, ResizeError, StateMismatchError, warn
-from ..format.names import DATA, INTERNAL, RANDOM, Path, dotted, show
+from ..format.errors import CheckpointError, RankMismatchError, ResizeError, StateMismatchError
+from ..format.names import INTERNAL, RANDOM, Path, dotted
 from ..format.records import MetaHead
-from ..format.text import some
 from . import loaders, randomness, staging
-from .binding import Binder, Choice, Findings
+from .binding import Binder
+from .choice import Choice, Findings
 from .live import Live, set_half_restored
+from .messages import check_only, explain_names, name_all, unused_of, warn_about
 from .ranks import Ranks
 from .saved import Node, Saved
-from .shards import is_dtensor
 
 _PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
 
@@ -41,6 +41,7 @@ class _Report(msgspec.Struct, array_like=True):
     claimed: bytes
     problems: list[str]
     findings: Findings
+    unused: list[str]  # Of the patterns in `exclude`.
 
 
 def detached(
@@ -49,14 +50,19 @@ def detached(
     """The whole tree, as full CPU tensors. The callbacks are told how many bytes there are, and as they are read."""
     runtime, reader = binder.saved.runtime, binder.saved.reader
     children = binder.detached()
-    binder.targets.allocate(distributed=False)
+    binder.targets.allocate()
     check_only(binder)
-    warn_about(binder.findings)
+    warn_about(binder.findings, unused_of(binder, binder.choice.exclude))
     ranges = runtime.run(reader.plan(binder.targets.wants))
     if begin:
         begin(sum(each.raw_bytes for each in ranges))
     runtime.run(reader.read(ranges, runtime.pool, advance))
-    return Outcome(reader.head, {key: child() for key, child in children.items() if child}, [], [])
+    return Outcome(
+        reader.head,
+        {key: child() for key, child in children.items() if child},
+        list(map(dotted, binder.findings.left)),
+        [],
+    )
 
 
 def in_place(
@@ -121,15 +127,27 @@ class _Restore:
             )
         staging.finish_all()
         saved = Saved(runtime, reader, ranks.rank if reader.head.world_size == ranks.size else None, self.choice.rename)
-        live = Live(self.state, self.choice.layouts)
+        live = Live(self.state, self.choice.layouts, saved.root.spell)
+        rank = saved.rank
+        if rank is not None and _holds_other_parameters(saved, live, rank):
+            saved.rank = None  # What this rank saved for itself, a scheduler's rates for one, was about other layers.
         self.binder = binder = Binder(saved, live, self.choice)
         self._apply = binder.named((), saved.root, self.state, everything=self.resuming)
+        saved.rank = rank
         if self.resuming:
             self._bind_internal()
-        sharded = any(is_dtensor(tensor) for view in live.views() for tensor, _ in view.parameters)
-        binder.targets.allocate(distributed=sharded)
+        binder.targets.allocate(tensor for _, tensor, _ in live.parameters)
+        binder.findings.tied_to_excluded += [
+            p for p, found in binder.excluded.items() if binder.targets.is_written(found)
+        ]
         self._ranges = runtime.run(reader.plan(binder.targets.wants))
-        return _Report(bytes(binder.wanted), bytes(binder.claimed), binder.targets.problems, binder.findings)
+        return _Report(
+            bytes(binder.wanted),
+            bytes(binder.claimed),
+            binder.targets.problems,
+            binder.findings,
+            unused_of(binder, self.choice.exclude),
+        )
 
     def _bind_internal(self) -> None:
         saved = self.binder.saved
@@ -157,12 +175,16 @@ class _Restore:
         unclaimed = [
             node
             for node in saved.root.walk()
-            if node.entries and node.path[0] not in INTERNAL and not claimed[node.entries[0]] and _counts(saved, node)
+            if node.entries
+            and node.path
+            and node.path[0] not in INTERNAL
+            and not claimed[node.entries[0]]
+            and _counts(saved, node)
         ]
         unexpected = [node.path for node in unclaimed if wanted[node.entries[0]] and self.choice.selects(node.path)]
         problems = _union(report.problems for report in reports)
         if self.choice.strict and (findings.missing or unexpected):
-            problems += _explain_names(findings.missing, unexpected, [node.path for node in unclaimed])
+            problems += explain_names(findings.missing, unexpected, [node.path for node in unclaimed])
         where = saved.reader.storage.show(saved.reader.folder)
         if problems:
             more = [f"... and {len(problems) - 12} more."] if len(problems) > 12 else []
@@ -175,12 +197,12 @@ class _Restore:
             raise StateMismatchError("\n".join(lines))
         if findings.unresizable:
             raise ResizeError(
-                f"{_names(findings.unresizable)}: each of {saved.reader.head.world_size} ranks saved its own in "
+                f"{name_all(findings.unresizable)}: each of {saved.reader.head.world_size} ranks saved its own in "
                 f"{where}, and no copy is meant for a rank of these {self.ranks.size}.\n"
-                "Use the same world size, or pass on_resize='skip' to leave them as they are."
+                "Use the same world size and the same split of layers, or pass on_resize='skip' to leave them be."
             )
         check_only(self.binder)
-        warn_about(findings)
+        warn_about(findings, set(reports[0].unused).intersection(*(report.unused for report in reports)))
         missing = [path for path in findings.missing + findings.left if path[0] not in INTERNAL]
         return [dotted(path) for path in missing], [dotted(path) for path in unexpected]
 
@@ -189,9 +211,17 @@ class _Restore:
         self.binder.targets.fill_by(lambda: self.runtime.run(reader.read(self._ranges, self.runtime.pool)))
 
     def apply(self) -> None:
-        with randomness.preserved():
+        with randomness.preserved(), self.binder.targets.lending():
             self._apply()
         randomness.set_global(self.random)
+
+
+def _holds_other_parameters(saved: Saved, live: Live, rank: int) -> bool:
+    nodes = (saved.root.find(path) for path, _, _ in live.parameters)
+    return any(
+        node and node.entries and not any(saved.catalog.holds(entry, rank) for entry in saved.variants(node))
+        for node in nodes
+    )
 
 
 def _counts(saved: Saved, node: Node) -> bool:
@@ -202,61 +232,3 @@ def _counts(saved: Saved, node: Node) -> bool:
 
 def _union(lists: Iterable[list[Any]]) -> list[Any]:
     return list(dict.fromkeys(item for items in lists for item in items))
-
-
-def _names(paths: Iterable[Path]) -> str:
-    spelled: dict[Path, str] = {(DATA,): "the position in the data"}
-    return some(
-        spelled.get(path) or (f"{path[-1]}'s global generator" if path[0] == RANDOM else show(path)) for path in paths
-    )
-
-
-def check_only(binder: Binder) -> None:
-    for node in binder.saved.root.walk() if binder.choice.only else ():
-        binder.choice.only.match(node.path)
-    if unused := binder.choice.only.unused():
-        raise StateMismatchError(
-            f"only names {some(unused)}, which matches no entry (after rename, if there is one).\n"
-            f"The checkpoint has: {some(show((name,)) for name in binder.saved.top_names())}."
-        )
-
-
-def warn_about(findings: Findings) -> None:
-    if findings.from_first:
-        warn(
-            "These differed between the ranks that saved them, and the lowest rank's copy was taken: "
-            f"{_names(findings.from_first)}."
-        )
-    if findings.random_left:
-        warn(f"The world size has changed, so this random state was left as it is: {_names(findings.random_left)}.")
-    if findings.not_finite:
-        warn(f"These non-persistent buffers are not restored, and hold NaN: {_names(findings.not_finite)}.")
-
-
-def _explain_names(missing: list[Path], unexpected: list[Path], unclaimed: list[Path]) -> list[str]:
-    found = [f"Not in the checkpoint: {_names(missing)}."] if missing else []
-    found += [f"Not in the state: {_names(unexpected)}."] if unexpected else []
-    rename = _suggest_rename(missing, unclaimed)
-    return [
-        " ".join(found),
-        f"Pass rename={rename!r}." if rename else "Use exclude=[...] or strict=False to go without them.",
-    ]
-
-
-def _suggest_rename(missing: list[Path], unclaimed: list[Path]) -> dict[str, str] | None:
-    """One change of prefix that turns saved names into exactly the missing ones of the first top-level entry."""
-    if not missing:
-        return None
-    names = [dotted(path) for path in missing if path[0] == missing[0][0]]
-    saved = dict.fromkeys(map(dotted, unclaimed))
-    parts = names[0].split(".")
-    for length in range(1, len(parts) + 1):
-        new, tail = ".".join(parts[:length]), "".join(f".{part}" for part in parts[length:])
-        if not all(name == new or name.startswith(new + ".") for name in names) or (length > 1 and not tail):
-            break
-        for old in [name.removesuffix(tail) for name in saved if name.endswith(tail) and (tail or "." not in name)][
-            :64
-        ]:
-            if {name for name in saved if f"{name}.".startswith(f"{old}.")} == {old + n[len(new) :] for n in names}:
-                return {old: new}
-    return None

@@ -34,6 +34,11 @@ class Node:
         for child in self.children.values():
             yield from child.walk()
 
+    def spell(self, key: Any) -> Path:
+        """A key with dots that was not saved as such may lead into a saved module."""
+        part = component(key, VALUES)
+        return (part,) if part in self.children or not isinstance(key, str) else tuple(part.split("."))
+
     def find(self, path: Path) -> Node | None:
         node: Node | None = self
         for part in path:
@@ -153,6 +158,12 @@ class Saved:
             for below in node.walk()
             for entry in self.variants(below)
         )
+
+    def tied_to(self, path: Path) -> Path | None:
+        """The name that a tied tensor is stored under."""
+        entry = self.first(self.root.find(path))
+        node = self._by_saved_path.get(entry.target) if isinstance(entry, Link) else None
+        return node.path if node else None
 
     def value(self, pick: Pick) -> Any:
         text = self.reader.meta.values.get(pick.at) or self.runtime.run(self.reader.value(pick.at, pick.holder))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -22,10 +23,18 @@ class SavedSlot(NamedTuple):
         return [key for key in self.node.children if not own or key in (self.slot.keys or ())]
 
 
+def _in_order(keys: list[str]) -> list[str]:
+    """Sorts the keys that differ only in a number among their own places: interleaved stages hold 0, 2 and 1, 3."""
+    numbered = {key: match for key in keys if (match := re.fullmatch(r"(\D*)([0-9]{1,9})", key))}
+    queues: dict[str, list[str]] = {}
+    for key in sorted(numbered, key=lambda key: -int(numbered[key][2])):
+        queues.setdefault(numbered[key][1], []).append(key)
+    return [queues[numbered[key][1]].pop() if key in numbered else key for key in keys]
+
+
 def _slot_nodes(saved: Saved, node: Node | None) -> Iterator[Node]:
-    """In the order of a plain model, as far as names tell it: interleaved stages hold layers 0, 2 and 1, 3."""
     children = node.children if node else {}
-    for key in sorted(children, key=int) if all(map(str.isdecimal, children)) else children:
+    for key in _in_order(list(children)):
         if isinstance(saved.first(children[key]), Slot):
             yield children[key]
         else:
@@ -60,10 +69,15 @@ def by_settings(saved: Saved, optimizer: Node, slots: list[SavedSlot]) -> list[l
     return list(groups.values())
 
 
+def is_inferred(slots: list[SavedSlot]) -> bool:
+    """Whether they come from several optimizers, so that no saved position gives their order."""
+    return len({each.slot.position for each in slots}) < len(slots)
+
+
 def plain_groups(saved: Saved, optimizer: Node) -> list[tuple[int, Among, list[SavedSlot]]]:
     """The groups that one optimizer over the whole model would have: where their settings are, and their members."""
     slots = list(slots_of(saved, optimizer).values())
-    if len({each.slot.position for each in slots}) == len(slots):
+    if not is_inferred(slots):
         slots.sort(key=lambda each: each.slot.position)
     settings = optimizer.children[GROUPS].children if GROUPS in optimizer.children else {}
     empty = set(map(key_of, settings)) - {each.slot.settings for each in slots}
@@ -71,4 +85,7 @@ def plain_groups(saved: Saved, optimizer: Node) -> list[tuple[int, Among, list[S
     for number in sorted({each.slot.group for each in slots} | empty):
         split = by_settings(saved, optimizer, [each for each in slots if each.slot.group == number])
         groups += [(members[0].slot.settings, members[0].among, members) for members in split] or [(number, None, [])]
+    if len(groups) > len({each.slot.group for each in slots} | empty):  # The stages' groups are not one set of groups.
+        places = {each.node: at for at, each in enumerate(slots)}
+        groups.sort(key=lambda group: places[group[2][0].node] if group[2] else len(places))
     return groups

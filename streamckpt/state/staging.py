@@ -21,7 +21,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..engine.arena import Arena
-from ..engine.plan import Plan
+from ..engine.plan import SAMPLES, Plan
+from ..format.codec import checksum
 from . import device as seam
 from .capture import Source
 from .device import Device, Pinned
@@ -108,7 +109,7 @@ class Stager:
             deferred = source.deferred and (device is not None or view.is_cpu)
             (late if deferred else now)[device].append((self._destination(copy.start, view), view))
         for each in self._plan.samples:
-            view = sample(raw(sources[each.source].views[each.part]), each.length, turn)
+            view = sample(raw(sources[each.source].views[each.part]), each.length, None if each.head else turn)
             now[seam.device_of(view)].append((self._destination(each.start, view), view))
         if late:
             install_step_hook()
@@ -157,13 +158,21 @@ def raw(view: torch.Tensor) -> torch.Tensor:
     return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
 
 
-def sample(view: torch.Tensor, count: int, turn: int) -> torch.Tensor:
-    """Evenly spaced elements. They shift with each save, so that a difference missed once is not missed for ever."""
+def fingerprint(view: torch.Tensor, turn: int | None = 0) -> str:
+    """Of a sample. It waits for the device."""
+    return checksum(sample(raw(view), min(view.numel(), SAMPLES), turn).cpu().numpy().tobytes())
+
+
+def sample(view: torch.Tensor, count: int, turn: int | None) -> torch.Tensor:
+    """Evenly spaced elements. They shift with each save, so that a difference missed once is not missed for ever.
+
+    Without a `turn`, the first elements: a buffer that has only begun to fill differs nowhere else.
+    """
     total = view.numel()
-    step = total // count
+    step = 1 if turn is None else total // count
     while math.gcd(step, total) > 1:  # Or they might all lie in one column.
         step -= 1
-    first = turn * 7919 % (total - step * (count - 1))
+    first = (turn or 0) * 7919 % (total - step * (count - 1))
     if view.is_contiguous():
         return view.view(-1)[first : first + step * count : step]
     return torch.take(view, torch.arange(first, first + step * count, step, device=view.device))

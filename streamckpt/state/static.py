@@ -66,6 +66,7 @@ def _is_wrappers(hook: Any) -> bool:
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    value = private.uncompiled(value)
     if isinstance(value, torch.Tensor) and id(value) not in memo and not value.is_leaf:
         return value.detach().clone()
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..engine.flat import fill
 from ..engine.reader import Want
 from ..format.boxes import Box
 from ..format.entries import Tensor
+from ..format.errors import StateMismatchError
 from ..format.names import Path, show
 from . import device as seam
 from .capture import REPLICATED_FROM
@@ -24,7 +25,8 @@ from .device import Device
 from .layout import Layout
 from .live import naming
 from .saved import Pick
-from .shards import CARRIERS, DTYPES, Placed, Spread, bits, can_share, spread
+from .shards import CARRIERS, DTYPES, Placed, Spread, bits, can_share, is_dtensor, spread
+from .staging import fingerprint
 from .upload import Uploader
 
 NewDtype = Callable[[Tensor], str]  # The dtype of a tensor that has no live counterpart.
@@ -53,6 +55,7 @@ class Targets:
         self._taken: dict[Hashable, tuple[Hashable, Path, Spread]] = {}  # By a live tensor's identity.
         self._given: dict[Hashable, Any] = {}  # By source, so that what was tied is tied again.
         self._requests: list[_Request] = []
+        self._lent: list[tuple[Path, Spread]] = []
         self._devices: set[Device] = set()
         self._uploaders: dict[Device, Uploader] = {}
 
@@ -98,14 +101,14 @@ class Targets:
         """A tensor for a load_state_dict. It is `live`, which may be None, only where that saves memory."""
         assert isinstance(pick.entry, Tensor)
         found = None if live is None else spread(live, layout)
-        if found is not None and found.layout is None and not found.boxes:
-            found = None  # An empty tensor stands in for one that will grow.
+        if found and found.layout is None and (not found.boxes or found.shape == pick.entry.shape == ()):
+            found = None  # An empty tensor stands in for one that will grow, and a scalar for a sum of any type.
         request = _Request(path, pick, live, found, device)
         if found is None or self._fits(path, pick.entry, found):
             self._requests.append(request)
         return lambda: request.value
 
-    def allocate(self, distributed: bool) -> None:
+    def allocate(self, parameters: Iterable[Any] = ()) -> None:
         """Serves the calls of `like`, now that all tensors that must be restored in place are known."""
         new: dict[Hashable, list[_Request]] = {}
         for request in self._requests:
@@ -116,6 +119,7 @@ class Targets:
             if found and writable and (taken[0] == source if taken else large):
                 self._fill(request.path, request.pick, found, request.live)
                 request.value = request.live
+                self._lent += [] if taken else [(request.path, found)]
             else:
                 new.setdefault(source, []).append(request)
         firsts = [requests[0] for source, requests in new.items() if source not in self._given]
@@ -123,15 +127,25 @@ class Targets:
         free = memory.headroom() if need > REPLICATED_FROM else {}
         remedy = "Restore into live tensors, or choose entries with only=[...]."
         memory.require(dict.fromkeys(free, need), free, "Loading", remedy)
+        sharded = [each for each in (*parameters, *(request.live for request in self._requests)) if is_dtensor(each)]
+        models: dict[tuple[int, ...], dict[object, Any]] = {}
+        for tensor in sharded:
+            models.setdefault(tuple(tensor.shape), {})[tensor.device_mesh, tensor.placements] = tensor
         for request in firsts:
-            if distributed and request.found is None and _tensor(request).scope == "sharded":
-                self.problems.append(
-                    f"{show(request.path)} was saved sharded, and no live tensor shows how to shard it now. "
-                    "Create it before restoring."
-                )
+            entry = _tensor(request)
             with naming(request.path):
-                value = _new(request, self._new_dtype)
-                self._fill(request.path, request.pick, spread(value, request.found and request.found.layout), value)
+                if not sharded or request.found or entry.scope != "sharded":
+                    value = _new(request, self._new_dtype)
+                elif len(alike := models.get(entry.shape, {})) == 1:  # Such as the moments of a fresh optimizer.
+                    value = torch.zeros_like(*alike.values(), dtype=DTYPES[entry.dtype])
+                else:
+                    self.problems.append(
+                        f"{show(request.path)} was saved sharded, and no live tensor shows how to shard it now. "
+                        "Create it before restoring."
+                    )
+                    return
+                layout = request.found.layout if request.found and not is_dtensor(value) else None
+                self._fill(request.path, request.pick, spread(value, layout), value)
         for source, requests in new.items():
             for request in requests:
                 request.value = _as_form(self._given[source], _tensor(request))
@@ -163,6 +177,25 @@ class Targets:
                 self._uploaders[device].put(destination, elements, dtype)
 
         return sink
+
+    def is_written(self, found: Spread) -> bool:
+        return found.identity() in self._taken
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Around the calls of load_state_dict, which get some of their own tensors back, already restored."""
+
+        def prints() -> list[list[str]]:
+            return [[fingerprint(view) for view in found.views] for _, found in self._lent]
+
+        before = prints()
+        yield
+        for (path, _), old, new in zip(self._lent, before, prints(), strict=True):
+            if old != new:
+                raise StateMismatchError(
+                    f"{show(path)} was restored in place, and then changed by its object's load_state_dict.\n"
+                    "Do not clear a tensor before copying into it there, or have state_dict return a clone."
+                )
 
     def fill_by(self, read: Callable[[], None]) -> None:
         """Calls `read`, which feeds the sinks of `wants`, and returns once the data has arrived on every device."""

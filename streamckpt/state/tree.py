@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import math
+import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ import numpy as np
 import torch
 
 from ..format.dtypes import ITEM_SIZE
-from ..format.errors import UnsupportedValueError
+from ..format.errors import UnsupportedValueError, UsageError
 from ..format.values import FACTORIES, MAX_DEPTH, Kind, Values, factory_name
 from . import private, randomness
 from .shards import DTYPES, Placed, bits, is_dense, is_dtensor, spread
@@ -53,6 +56,8 @@ class Parts:
     """Several modules, or several optimizers, that are parts of one: the pipeline stages that one rank holds."""
 
     def __init__(self, parts: Iterable[Any]) -> None:
+        if isinstance(parts, torch.nn.Module) or not isinstance(parts, Iterable):
+            raise UsageError("Parts takes a list of modules, or a list of optimizers.")
         self.parts = tuple(parts)
 
     def __repr__(self) -> str:
@@ -136,18 +141,50 @@ BUILDERS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
 }
 
 
-def refill(live: Any, value: Any) -> Any:
-    """Puts `value`'s contents into `live` where that can be done, since the user may hold a reference to it."""
-    if type(live) is not type(value):
+def refill(live: Any, value: Any, used: set[int], *, deep: bool = True) -> Any:
+    """Puts `value`'s contents into `live` where that can be done, since the user may hold a reference to it.
+
+    `used` has the ids of what was refilled before: one live object cannot take two different values.
+    """
+    kind = type(live)
+    if kind is not type(value) or kind in _SCALARS:
         return value
-    if type(live) in randomness.GENERATORS:
+    if id(live) in used:
+        with contextlib.suppress(UnsupportedValueError):
+            return live if VALUES.dumps(live) == VALUES.dumps(value) else value
+        return value
+    used.add(id(live))
+    if kind in (types.SimpleNamespace, argparse.Namespace):
+        refill(vars(live), vars(value), used)
+        return live
+    if deep and (old := items_of(live)) is not None and not _SCALARS.issuperset(map(type, old.values())):
+        new = {key: refill(old.get(key), item, used) for key, item in (items_of(value) or {}).items()}
+        value = (
+            new
+            if isinstance(live, dict)
+            else deque(new.values(), value.maxlen)
+            if kind is deque
+            else kind(new.values())
+        )
+    if kind in randomness.GENERATORS:
         randomness.copy_generator(live, value)
-    elif type(live) in (dict, OrderedDict, defaultdict, Counter, set):
+    elif kind in (torch.Tensor, np.ndarray) and (live.shape, live.dtype) == (value.shape, value.dtype):
+        with contextlib.suppress(ValueError), torch.no_grad():  # An array may be read-only.
+            live[...] = value
+            return live
+        return value
+    elif kind in (dict, OrderedDict, defaultdict, Counter, set):
         live.clear()
         live.update(value)
-    elif type(live) in (list, bytearray) or (type(live) is deque and live.maxlen == value.maxlen):
+    elif kind in (list, bytearray) or (kind is deque and live.maxlen == value.maxlen):
         live.clear()
         live.extend(value)
     else:
         return value
     return live
+
+
+def generators_in(value: Any) -> list[Any]:
+    if type(value) in randomness.GENERATORS:
+        return [value]
+    return [found for item in (items_of(value) or {}).values() if holds_live(item) for found in generators_in(item)]

@@ -20,6 +20,7 @@ from ..format.errors import (
     CheckpointTimeoutError,
     StorageAccessError,
     StorageError,
+    UsageError,
 )
 from ..format.text import printable
 
@@ -155,6 +156,8 @@ class Storage(ABC):
         what = f"Could not {verb} {self.show(key)}"
         if timed_out:
             return CheckpointTimeoutError(f"{what}: no answer in {self.timeout:g} s.\nCheck the storage.")
+        if isinstance(error, RuntimeError) and "shutdown" in str(error):
+            return UsageError(f"{what}: the interpreter is shutting down.\nSave before the main thread ends.")
         what += f" ({self._describe(error)}).\n"
         code = getattr(error, "errno", None)
         if isinstance(error, FileNotFoundError):

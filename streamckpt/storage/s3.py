@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import posixpath
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -35,14 +36,20 @@ def _code(error: BaseException) -> tuple[str, int]:
 class S3Storage(Storage):
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         super().__init__(url, options, timeout)
-        config = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
+        config = {
+            "max_pool_connections": 32,
+            "retries": {"total_max_attempts": 1},
+            **(options.get("config_kwargs") or {}),
+        }
         own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
         self._fs = S3FileSystem(**options | own)
         self._fs.retries = 1
         self._bucket, key, _ = self._fs.split_path(self.url)
         if not self._bucket or "@" in self._bucket:
             raise UsageError(f"{self.show()} is not s3://bucket/prefix. Credentials go in storage_options.")
-        self._prefix = f"{key}/" if key else ""
+        # Some servers tidy doubled slashes and dots out of a key, but not out of the prefix of a listing.
+        key = posixpath.normpath(f"/{key.lstrip('/')}").lstrip("/")
+        self.url, self._prefix = f"s3://{self._bucket}/{key}".rstrip("/"), f"{key}/" if key else ""
 
     def _is_passing(self, error: Exception) -> bool:
         code, status = _code(error)
