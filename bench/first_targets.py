@@ -60,7 +60,7 @@ def size(name, state, limit, run):
 
 def measure_blocking(folder):
     """The contenders take turns. Each save follows a training step, and is durable before the next step begins."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    warnings.filterwarnings("ignore", "torch.distributed is disabled|Detected an existing checkpoint")
     state, train = work.distilgpt2(device=DEVICE)
     times = {"optimizer": [], "all": [], "dcp": []}
 
