@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 
 import msgspec
@@ -42,7 +43,8 @@ class SaveHandle:
     """One save. Its methods involve no other rank."""
 
     def __init__(self, attempt: Attempt, work: Future[MetaHead], ranks: Ranks, board: str, began: float) -> None:
-        self._attempt, self._work, self._ranks, self._board, self._began = attempt, work, ranks, board, began
+        self._attempt, self._ranks, self._board, self._began = attempt, ranks, board, began
+        self._work = weakref.ref(work)  # It refers to us through the callback, and the event loop keeps it alive.
         self._stats = SaveStats(stall_seconds=time.perf_counter() - began)
         self._lock = threading.Lock()
         self._verdict: Future[MetaHead] = Future()
@@ -103,7 +105,8 @@ class SaveHandle:
         verdict = msgspec.json.decode(note, type=_Verdict)
         own = verdict.failure.rank == self._ranks.rank if verdict.failure else self._ranks.rank == 0
         if verdict.attempt == self._attempt and not own:
-            self._work.cancel()
+            if work := self._work():
+                work.cancel()
             self._resolve(verdict.head, verdict.failure.error() if verdict.failure else None)
 
     def _resolve(self, head: MetaHead | None, error: BaseException | None) -> None:
