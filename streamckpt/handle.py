@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import threading
 import time
-import weakref
 from concurrent.futures import Future
 
 import msgspec
@@ -44,7 +43,7 @@ class SaveHandle:
 
     def __init__(self, attempt: Attempt, work: Future[MetaHead], ranks: Ranks, board: str, began: float) -> None:
         self._attempt, self._ranks, self._board, self._began = attempt, ranks, board, began
-        self._work = weakref.ref(work)  # It refers to us through the callback, and the event loop keeps it alive.
+        self._work: Future[MetaHead] | None = work
         self._stats = SaveStats(stall_seconds=time.perf_counter() - began)
         self._lock = threading.Lock()
         self._verdict: Future[MetaHead] = Future()
@@ -105,11 +104,12 @@ class SaveHandle:
         verdict = msgspec.json.decode(note, type=_Verdict)
         own = verdict.failure.rank == self._ranks.rank if verdict.failure else self._ranks.rank == 0
         if verdict.attempt == self._attempt and not own:
-            if work := self._work():
+            if work := self._work:
                 work.cancel()
             self._resolve(verdict.head, verdict.failure.error() if verdict.failure else None)
 
     def _resolve(self, head: MetaHead | None, error: BaseException | None) -> None:
+        self._work = None  # Its callback refers to this handle.
         with self._lock, contextlib.suppress(concurrent.futures.InvalidStateError):
             if head is None:
                 self._verdict.set_exception(error)
