@@ -14,7 +14,6 @@ from ..format.errors import UnsupportedValueError
 from ..format.values import Kind
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
-HOST = ("python", "numpy", "torch")
 
 
 def _pack_python(state: tuple[Any, ...]) -> list[Any]:
