@@ -23,8 +23,8 @@ from .format.records import Attempt
 from .handle import SaveHandle, SaveStats
 from .loading import Names
 from .state import planning
-from .state.capture import Captured, Selection, capture, trained_names
-from .state.live import Layouts, check_state
+from .state.capture import Captured, Selection, capture
+from .state.live import Layouts, Live, check_state
 from .state.loaders import Position
 from .state.metrics import MetricsLike, encode_metrics
 from .state.ranks import Group, Ranks
@@ -79,7 +79,7 @@ class Job:
         """All ranks must leave out the same parameters, though only some may have optimizer state for one."""
         if self.selection.trainable_only:
             known = self.selection.trained
-            found = self.ranks.agree(call, lambda: sorted(trained_names(state) - known), list[Path])
+            found = self.ranks.agree(call, lambda: sorted(Live(state, None).trained_names() - known), list[Path])
             known.update(*found)
 
     def resumed_from(self, attempt: Attempt) -> None:

@@ -81,12 +81,6 @@ def capture(state: Mapping[Any, Any], selection: Selection, position: loaders.Po
     return walker.finish()
 
 
-def trained_names(state: Mapping[Any, Any]) -> set[Path]:
-    """The parameters that are trainable, or that an optimizer has stepped."""
-    live = Live(state, None)
-    return {path for path, tensor, member in live.parameters if member.trainable or id(tensor) in live.stepped}
-
-
 def like_parameter(key: object, value: object, parameter: torch.Tensor) -> bool:
     return key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape
 

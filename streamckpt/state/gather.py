@@ -19,7 +19,7 @@ from .live import Layouts, Live, check_layouts, modules_in
 from .modules import key_name
 from .planning import agree_on_plan
 from .ranks import Ranks
-from .shards import DTYPES, bits
+from .shards import DTYPES, bits, raw
 from .tree import BUILDERS, VALUES
 
 ROOT = "model"
@@ -70,7 +70,7 @@ def gather(
             if any(shard.rank == ranks.rank for shard in catalog.shards(entry, catalog.first_holder(entry))):
                 boxes, views = captured.table[captured.held[own[index]].boxes], captured.sources[own[index]].views
                 for box, view in zip(boxes, views, strict=True):
-                    bits(full)[box.slices_in(Box.whole(entry.shape))].copy_(staging.raw(view))
+                    bits(full)[box.slices_in(Box.whole(entry.shape))].copy_(raw(view))
             ranks.combine(call, full)
             if keep:
                 tensors[path] = full if offload else full.to(_device(captured, own.get(index), entry))

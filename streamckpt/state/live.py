@@ -98,18 +98,22 @@ class Live:
         self._unused_layouts = {name for name, layout in self._layouts.items() if layout}
         self._views: dict[int, ModuleView] = {}
         self.members: dict[int, list[Member]] = {}  # By the id of a parameter, with full paths.
-        self._order: dict[Path, int] = {}  # Of the parameters in their modules.
-        self.stepped: set[int] = set()  # The ids of the parameters that an optimizer has state for.
-        found = list(self._find((), dict(state)))
+        self._found = found = list(self._find((), dict(state)))
         self.has_modules = any(modules_in(value) for _, value in found)
         for path, value in found:
             with naming(path):
                 for module in modules_in(value) or ():
                     self._name_parameters(path, self.view(module))
+
+    def trained_names(self) -> set[Path]:
+        """The parameters that are trainable, or that an optimizer has stepped."""
+        stepped: set[int] = set()
+        for _, value in self._found:
             for part in value.parts if isinstance(value, Parts) else (value,):
                 if isinstance(part, torch.optim.Optimizer):
                     states = getattr(private.local_optimizer(part) or part, "state", {})
-                    self.stepped.update(id(param) for param, own in states.items() if own)
+                    stepped.update(id(param) for param, own in states.items() if own)
+        return {path for path, tensor, member in self.parameters if member.trainable or id(tensor) in stepped}
 
     def _find(self, path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         for key, item in (items_of(value) or {}).items():
@@ -128,7 +132,6 @@ class Live:
             self.parameters.append((full, tensor, member))
             member = member._replace(path=full, layout=member.layout or self.layout(full))
             others = named.setdefault(id(tensor), [])
-            self._order.setdefault(full, len(self._order))
             if not others or (member.span and all(member.layout is not other.layout for other in others)):
                 others.append(member)
             elif member.layout and not others[0].layout:  # Declared under the second name of a tied parameter.
@@ -150,7 +153,8 @@ class Live:
             found.append([Optimized(owned, id(owned.tensor) in self.members, []) for owned in view.params])
             pairs = [(each, m) for each in found[-1] for m in self.members.get(id(each.owned.tensor), [None])]
             if any(member and member.span for _, member in pairs):  # Flat parameters gather them in another order.
-                pairs.sort(key=lambda pair: (pair[0].owned.group, self._order[pair[1].path] if pair[1] else math.inf))
+                order = {path: at for at, path in enumerate(dict.fromkeys(path for path, _, _ in self.parameters))}
+                pairs.sort(key=lambda pair: (pair[0].owned.group, order[pair[1].path] if pair[1] else math.inf))
             for each, member in pairs:
                 each.members.append((member or Member((component(count),), True), count))
                 count += 1

@@ -16,6 +16,10 @@ STATE, GROUPS, PARAMS, OTHER, WRAPPED = "state", "param_groups", "params", "othe
 _MEMBERSHIP = ("params", "param_names")
 
 
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _MEMBERSHIP}
+
+
 class Owned(NamedTuple):
     tensor: torch.Tensor
     key: Any  # In the state dict.
@@ -35,7 +39,7 @@ class OptimizerView:
             )
         ]
         self.state: dict[Any, dict[Any, Any]] = raw[STATE]
-        self.settings = [{k: v for k, v in group.items() if k not in _MEMBERSHIP} for group in raw[GROUPS]]
+        self.settings = list(map(_settings_of, raw[GROUPS]))
         self.extras = {key: value for key, value in raw.items() if key not in (STATE, GROUPS)}
         self.keys = {param.key for param in self.params}
         if other := {key: value for key, value in self.state.items() if key not in self.keys}:
@@ -71,12 +75,12 @@ class _LocalView(OptimizerView):
             for index, group in enumerate(self._groups)
             for tensor in group[PARAMS]
         ]
-        self.settings = [{k: v for k, v in group.items() if k not in _MEMBERSHIP} for group in self._groups]
+        self.settings = list(map(_settings_of, self._groups))
 
     def load(self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any]) -> None:
         super().load(state, settings, extras)
         for outer, local in zip(self._groups, self.optimizer.param_groups, strict=True):
-            outer.update({key: value for key, value in local.items() if key not in _MEMBERSHIP})
+            outer.update(_settings_of(local))
 
 
 def _view_of(value: Any, raw: Any) -> OptimizerView | None:

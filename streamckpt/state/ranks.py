@@ -9,7 +9,7 @@ import itertools
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, Union
 
 import msgspec
@@ -25,6 +25,11 @@ Group = Union["dist.ProcessGroup", Literal["local"], None]
 
 _CHECK_IN = datetime.timedelta(seconds=1)  # A rank that has waited this long tells the store that it is here.
 _ADVICE = "Every rank must make this call. To act on one rank alone, pass group='local'."
+
+
+def union(lists: Iterable[Iterable[T]]) -> list[T]:
+    """What the ranks reported, in order and without repeats."""
+    return list(dict.fromkeys(item for items in lists for item in items))
 
 
 class _Message(msgspec.Struct, array_like=True):

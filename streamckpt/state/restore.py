@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ from .binding import Binder
 from .choice import Choice, Findings
 from .live import Live, set_half_restored
 from .messages import check_only, explain_names, name_all, unused_of, warn_about
-from .ranks import Ranks
+from .ranks import Ranks, union
 from .saved import Node, Saved
 
 _PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
@@ -165,7 +165,7 @@ class _Restore:
         """Raises on all ranks alike if anything does not fit. Returns the missing and the unexpected names."""
         reports = list({id(report): report for report in reports}.values())
         findings = Findings(
-            **{name: _union(getattr(report.findings, name) for report in reports) for name in vars(Findings())}
+            **{name: union(getattr(report.findings, name) for report in reports) for name in vars(Findings())}
         )
         wanted, claimed = (
             np.any([np.frombuffer(getattr(report, name), np.uint8) for report in reports], axis=0)
@@ -182,7 +182,7 @@ class _Restore:
             and _counts(saved, node)
         ]
         unexpected = [node.path for node in unclaimed if wanted[node.entries[0]] and self.choice.selects(node.path)]
-        problems = _union(report.problems for report in reports)
+        problems = union(report.problems for report in reports)
         if self.choice.strict and (findings.missing or unexpected):
             problems += explain_names(findings.missing, unexpected, [node.path for node in unclaimed])
         where = saved.reader.storage.show(saved.reader.folder)
@@ -228,7 +228,3 @@ def _counts(saved: Saved, node: Node) -> bool:
     """Whether it is worth naming as unexpected. What only holds other entries is named through them."""
     entry = saved.first(node)
     return not isinstance(entry, Omitted) and not (node.children and isinstance(entry, Container | Module | Slot))
-
-
-def _union(lists: Iterable[list[Any]]) -> list[Any]:
-    return list(dict.fromkeys(item for items in lists for item in items))

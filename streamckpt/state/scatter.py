@@ -14,8 +14,8 @@ from . import staging
 from .gather import ROOT, rooted, zeros
 from .live import Layouts, Live, naming, set_half_restored
 from .modules import key_name
-from .ranks import Ranks
-from .shards import Spread, bits, is_dense, spread
+from .ranks import Ranks, union
+from .shards import Spread, bits, is_dense, raw, spread
 from .tree import VALUES
 
 
@@ -34,9 +34,7 @@ class Scatter:
         described = ranks.agree(call, self._describe, kind)
         self._known = described[0] if self._shared else described[ranks.rank]
         reports = ranks.agree(call, lambda: self._check(cast), tuple[list[str], list[str], list[str]])
-        problems, missing, used = (
-            [*dict.fromkeys(n for each in lists for n in each)] for lists in zip(*reports, strict=True)
-        )
+        problems, missing, used = map(union, zip(*reports, strict=True))
         unexpected = sorted({name for each in described for name in each} - set(used))
         for label, names in (("Not in the state dict", missing), ("Not in the model", unexpected)) if strict else ():
             problems += [f"{label}: {some(map(printable, names))}. Pass strict=False to go without."] if names else []
@@ -101,7 +99,7 @@ class Scatter:
             elif self._shared and not isinstance(known, bytes):
                 given, full = full, zeros(known[1], known[0])
                 if self._ranks.rank == 0:
-                    bits(full).copy_(staging.raw(given.detach()))
+                    bits(full).copy_(raw(given.detach()))
                 self._ranks.combine(self._call, full)
             if found := self._targets.get(name):
                 for box, view in zip(found.boxes, found.views, strict=True):

@@ -81,6 +81,11 @@ def bits(view: torch.Tensor) -> torch.Tensor:
     return view.view(CARRIERS[view.element_size()])
 
 
+def raw(view: torch.Tensor) -> torch.Tensor:
+    """The bits of its values, for reading. A lazily conjugated or negated view gives a copy."""
+    return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
+
+
 def spread(value: Any, layout: Layout | None = None) -> Spread:
     """Takes what `is_dense` accepts. A layout is for plain tensors: the others know their own."""
     known, owner = EVERYWHERE if layout else 1, value

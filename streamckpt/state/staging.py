@@ -26,7 +26,7 @@ from ..format.codec import checksum
 from . import device as seam
 from .capture import Source
 from .device import Device, Pinned
-from .shards import CARRIERS, bits
+from .shards import CARRIERS, raw
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 _ROOM_TO_GROW = 1 << 20
@@ -152,10 +152,6 @@ class Stager:
         if self._memory is not None:
             self._memory.close()
         self._memory, self._plan, self._destinations = None, None, {}
-
-
-def raw(view: torch.Tensor) -> torch.Tensor:
-    return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
 
 
 def fingerprint(view: torch.Tensor, turn: int | None = 0) -> str:
