@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, overload
 
 from . import shutdown
 from .engine.run import check_step
-from .engine.runtime import DEFAULT_TIMEOUT, Runtime
+from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import UsageError, one_of, warn
 from .format.names import Patterns
 from .format.text import some
@@ -69,8 +69,8 @@ class Checkpointer:
         compress = one_of("compression", compression, Compression) == "auto"
         url = pinned(url)
         self._make_job: Callable[[], Job] | None = lambda: Job(
-            Ranks(group, timeout),
-            Runtime(url, storage_options, timeout),
+            ranks := Ranks(group, timeout),
+            ranks.open("entering", url, storage_options),
             self._selection,
             compress=compress,
             overwrite=overwrite,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .engine.run import check_step
-from .engine.runtime import DEFAULT_TIMEOUT, Runtime
+from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import UsageError
 from .format.names import Patterns
 from .listing import open_checkpoint
@@ -58,11 +58,12 @@ def load(
         check_state(state)
     elif layouts or cast:
         raise UsageError("layouts and cast describe live tensors.\nPass the state that they belong to.")
-    with Runtime(url, storage_options, timeout) as runtime:
+    ranks = Ranks("local" if state is None else group, timeout)
+    with ranks.open("load", url, storage_options) as runtime:
         if state is None:
             saved = Saved(runtime, open_checkpoint(runtime, step), None, rename)
             outcome: restore.Outcome | None = restore.detached(Binder(saved, None, choice))
         else:
-            outcome = restore.in_place(runtime, Ranks(group, timeout), state, step, choice, resuming=False)
+            outcome = restore.in_place(runtime, ranks, state, step, choice, resuming=False)
     assert outcome is not None
     return Restored(outcome.head.attempt.step, outcome.state, outcome.missing, outcome.unexpected)

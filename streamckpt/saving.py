@@ -205,8 +205,15 @@ def save(
     step = run.check_step(step)
     selection = Selection("none", layouts, Patterns(per_rank, "per_rank"), Patterns(exclude, "exclude"), trainable_only)
     compress = one_of("compression", compression, Compression) == "auto"
-    ranks, runtime = Ranks(group, timeout), Runtime(url, storage_options, timeout)
-    job = Job(ranks, runtime, selection, compress=compress, overwrite=overwrite, blocking=True)
+    ranks = Ranks(group, timeout)
+    job = Job(
+        ranks,
+        ranks.open("entering", url, storage_options),
+        selection,
+        compress=compress,
+        overwrite=overwrite,
+        blocking=True,
+    )
     with contextlib.closing(job):
         job.enter()
         handle = job.save(state, step, metrics, lambda: None)

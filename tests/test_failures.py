@@ -5,6 +5,7 @@ import errno
 import os
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -17,7 +18,7 @@ from streamckpt import Checkpointer, CheckpointTimeoutError
 from streamckpt.storage import base
 from tests.support import mockfs
 from tests.support.compare import assert_same, counting
-from tests.support.faults import disk_full, intercept, stalled_writer
+from tests.support.faults import disk_full, flip, intercept, stalled_writer
 from tests.support.ranks import on_ranks, passes_on_ranks, run_script
 
 
@@ -212,6 +213,25 @@ def test_bad_input_on_one_rank_is_an_error_on_all(tmp_path):
     for rank in "01":
         (tmp_path / rank).mkdir()
     passes_on_ranks(2, _bad_input_on_one_rank, tmp_path)
+
+
+def _cannot_open(run):
+    if dist.get_rank() == 1:
+        sys.modules["streamckpt.storage.s3"] = None
+    for call in (streamckpt.save, streamckpt.load, lambda *arguments: Checkpointer(*arguments).resume()):
+        with pytest.raises(streamckpt.MissingExtraError, match="(?s)On rank 1.*s3 extra"):
+            call("s3://runs/never-reached", {})
+    for name, kind in (("damaged", streamckpt.CorruptCheckpointError), ("newer", streamckpt.FormatVersionError)):
+        with Checkpointer(run / name, state := {"a": 0}) as ckpt, pytest.raises(kind, match="meta.json"):
+            ckpt.resume()
+        assert state == {"a": 0}
+
+
+def test_a_missing_extra_or_a_bad_meta_file_is_an_error_on_all_ranks(run):
+    for name, offset in (("damaged", -9), ("newer", len('{"format":'))):
+        streamckpt.save(run / name, {"a": 1})
+        flip(run / name / "step-00000000/meta.json", offset, 2)
+    passes_on_ranks(2, _cannot_open, run)
 
 
 def _unwritable(folder):

@@ -26,13 +26,17 @@ def thread_count(*, beside_training: bool) -> int:
     return max(1, min(_MAX_THREADS, share - beside_training))
 
 
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e7:
+        raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
+    return timeout
+
+
 class Runtime:
     """Owns the threads and the connections for one URL."""
 
     def __init__(self, url: Url, options: StorageOptions, timeout: float = DEFAULT_TIMEOUT) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e7:
-            raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
-        self.storage = open_storage(url, options, timeout)
+        self.storage = open_storage(url, options, check_timeout(timeout))
         self.pool = ThreadPoolExecutor(_MAX_THREADS, "streamckpt-codec")
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="streamckpt-io", daemon=True)

@@ -15,6 +15,9 @@ T = TypeVar("T")
 class CheckpointError(Exception):
     """The base of every error that streamckpt raises."""
 
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # ImportError's own would miss a rank that is added to the message later.
+
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
     """The run, step or bucket does not exist."""

@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from ..engine.runtime import Runtime, check_timeout
 from ..format.errors import CheckpointError, CheckpointTimeoutError, Failure, RankMismatchError, UsageError
 from ..format.text import name_ranks
+from ..storage import StorageOptions, Url
 
 T = TypeVar("T")
 Group = Union["dist.ProcessGroup", Literal["local"], None]
@@ -114,7 +116,7 @@ atexit.register(_channels.clear)  # gloo's threads must end while the interprete
 
 class Ranks:
     def __init__(self, group: Group, timeout: float) -> None:
-        self.timeout = timeout
+        self.timeout = check_timeout(timeout)
         self._group: Any = None
         self._store: Any = None
         if group is None and dist.is_available() and dist.is_initialized():
@@ -176,6 +178,14 @@ class Ranks:
             _channels[self._group] = channel
         self._store = channel.store
         return channel.exchange(payload, call, self.timeout)
+
+    def open(self, call: str, url: Url, options: StorageOptions) -> Runtime:
+        """A backend that one rank lacks is an error on all, rather than a wait for that rank."""
+        with contextlib.ExitStack() as stack:
+            opened: list[Runtime] = []
+            self.agree(call, lambda: opened.append(stack.enter_context(Runtime(url, options, self.timeout))))
+            stack.pop_all()
+        return opened[0]
 
     def combine(self, call: str, tensor: torch.Tensor) -> None:
         """Gives all ranks the whole of a contiguous CPU tensor, each byte of which is zero on all ranks but one."""
