@@ -18,6 +18,7 @@ from .format.text import some
 from .handle import SaveHandle, log_line
 from .loading import Names
 from .saving import Compression, Job
+from .sidecar.launch import Daemon, address_of
 from .state import restore
 from .state.capture import Overlap, Selection
 from .state.choice import Choice, OnResize
@@ -47,6 +48,7 @@ class Checkpointer:
         state: Mapping[Any, Any],
         *,
         every: int | None = None,
+        daemon: Daemon = None,
         overlap: Overlap = "optimizer",
         compression: Compression = "auto",
         layouts: Layouts = None,
@@ -67,7 +69,7 @@ class Checkpointer:
             overlap, layouts, Patterns(per_rank, "per_rank"), Patterns(exclude, "exclude"), trainable_only
         )
         compress = one_of("compression", compression, Compression) == "auto"
-        url = pinned(url)
+        url, address = pinned(url), address_of(daemon)
         self._make_job: Callable[[], Job] | None = lambda: Job(
             ranks := Ranks(group, timeout),
             ranks.open("entering", url, storage_options),
@@ -75,6 +77,7 @@ class Checkpointer:
             compress=compress,
             overwrite=overwrite,
             blocking=False,
+            address=address,
         )
         self._opened: Job | None = None
         self._completed: int | None = None  # None until this job has resumed or saved.
@@ -161,7 +164,10 @@ class Checkpointer:
         choice = Choice(Patterns(only, "only"), excluded, rename, layouts, strict, cast, on_resize or self._on_resize)
         job = self._job()
         job.ranks.agree(f"resume(step={step})", job.settle)
-        outcome = restore.in_place(job.runtime, job.ranks, self._state, step, choice, resuming=True)
+        job.catch_up(f"resume(step={step})")
+        outcome = restore.in_place(
+            job.runtime, job.ranks, self._state, step, choice, resuming=True, arenas=job.borrow()
+        )
         if outcome is None:
             self._completed = self._completed or 0
             return 0
@@ -172,7 +178,8 @@ class Checkpointer:
         if job.ranks.rank == 0:
             duration = time.perf_counter() - began
             left = f"; not restored: {some(outcome.missing)}" if outcome.missing else ""
-            log_line("resumed", outcome.head, duration, duration, left)
+            memory = f"; {outcome.from_memory:.0%} from the sidecar's memory" if outcome.from_memory else ""
+            log_line("resumed", outcome.head, duration, duration, memory + left)
         return self._completed
 
     def save(self, step: int, metrics: MetricsLike = None) -> SaveHandle:

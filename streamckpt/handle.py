@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import msgspec
@@ -15,6 +16,7 @@ import msgspec
 from .format.errors import CheckpointError, Failure
 from .format.records import Attempt, MetaHead
 from .format.text import name_size, printable
+from .sidecar.messages import Verdict
 from .state.ranks import Ranks
 
 log = logging.getLogger("streamckpt")
@@ -32,16 +34,19 @@ class SaveStats:
     stored_bytes: int | None = None
 
 
-class _Verdict(msgspec.Struct):
-    attempt: Attempt
-    head: MetaHead | None
-    failure: Failure | None
-
-
 class SaveHandle:
     """One save. Its methods involve no other rank."""
 
-    def __init__(self, attempt: Attempt, work: Future[MetaHead], ranks: Ranks, board: str, began: float) -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        work: Future[MetaHead],
+        ranks: Ranks,
+        board: str,
+        began: float,
+        on_note: Callable[[Verdict], None] | None,
+    ) -> None:
+        self._on_note = on_note
         self._attempt, self._ranks, self._board, self._began = attempt, ranks, board, began
         self._work: Future[MetaHead] | None = work
         self._stats = SaveStats(stall_seconds=time.perf_counter() - began)
@@ -94,18 +99,20 @@ class SaveHandle:
         head = None if error else work.result()
         # Storage carries the verdict too. The store is quicker, and still works for a rank whose storage has failed.
         if error or self._ranks.rank == 0:
-            verdict = _Verdict(self._attempt, head, Failure.of(error, self._ranks.rank) if error else None)
+            verdict = Verdict(self._attempt, head, Failure.of(error, self._ranks.rank) if error else None)
             self._ranks.post(self._board, msgspec.json.encode(verdict))
         self._resolve(head, error)
 
     def _look(self) -> None:
         if self._verdict.done() or not (note := self._ranks.peek(self._board)):
             return
-        verdict = msgspec.json.decode(note, type=_Verdict)
+        verdict = msgspec.json.decode(note, type=Verdict)
         own = verdict.failure.rank == self._ranks.rank if verdict.failure else self._ranks.rank == 0
         if verdict.attempt == self._attempt and not own:
             if work := self._work:
                 work.cancel()
+            if self._on_note:
+                self._on_note(verdict)
             self._resolve(verdict.head, verdict.failure.error() if verdict.failure else None)
 
     def _resolve(self, head: MetaHead | None, error: BaseException | None) -> None:

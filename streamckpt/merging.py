@@ -13,7 +13,7 @@ from .export import checkpoint, safetensors, torch_file
 from .export.source import Progress, Source, parse_dtype
 from .format.errors import UsageError, one_of
 from .format.names import Patterns
-from .format.sizes import parse_size
+from .format.units import parse_size
 from .listing import open_checkpoint
 from .loading import Names
 from .state.choice import Choice

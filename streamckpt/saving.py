@@ -5,28 +5,31 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from .engine import run
 from .engine import save as engine
+from .engine.arena import Descriptor
 from .engine.coordinator import CommitTask
 from .engine.plan import Plan
-from .engine.probe import Probe
+from .engine.probe import Probe, new_token
 from .engine.runtime import DEFAULT_TIMEOUT, Runtime, thread_count
 from .engine.writer import Staged, WriteTask
-from .format.errors import CheckpointExistsError, one_of
+from .format.errors import CheckpointExistsError, HostMemoryError, one_of
 from .format.names import Path, Patterns
 from .format.records import Attempt
 from .handle import SaveHandle, SaveStats
 from .loading import Names
+from .sidecar.client import Sidecar
+from .sidecar.launch import Address, Daemon, address_of
 from .state import planning
 from .state.capture import Captured, Selection, capture
 from .state.live import Layouts, Live, check_state
 from .state.loaders import Position
 from .state.metrics import MetricsLike, encode_metrics
+from .state.predecessor import await_predecessor
 from .state.ranks import Group, Ranks
 from .state.staging import Stager
 from .storage import StorageOptions, Url
@@ -48,8 +51,19 @@ def _without_collector() -> Iterator[None]:
 
 class Job:
     def __init__(
-        self, ranks: Ranks, runtime: Runtime, selection: Selection, *, compress: bool, overwrite: bool, blocking: bool
+        self,
+        ranks: Ranks,
+        runtime: Runtime,
+        selection: Selection,
+        *,
+        compress: bool,
+        overwrite: bool,
+        blocking: bool,
+        address: Address | None,
     ) -> None:
+        self._address, self._blocking = address, blocking
+        self._sidecar: Sidecar | None = None
+        self._any_sidecar = False  # On any rank.
         self.runtime, self.ranks, self.selection = runtime, ranks, selection
         self.pending: SaveHandle | None = None
         self.stager, self.process = Stager(), os.getpid()
@@ -67,13 +81,29 @@ class Job:
     def enter(self) -> None:
         """Checks that every rank can write the run, and sees the same one."""
         ranks, call = self.ranks, "entering"
-        probe = Probe(self.runtime.storage, secrets.token_hex(8))
+        probe = Probe(self.runtime.storage, new_token())
         try:
             tokens = ranks.agree(call, lambda: self.runtime.run(probe.lead()) if ranks.rank == 0 else "", str)
             self._token = tokens[0]
             ranks.agree(call, lambda: self.runtime.run(probe.follow(self._token)) if ranks.rank else None)
         finally:
             self.runtime.run(probe.remove())
+        self._any_sidecar = any(ranks.agree(call, self._attach, bool))
+
+    def _attach(self) -> bool:
+        if self._address is not None:
+            rank, size = self.ranks.rank, self.ranks.size
+            self._sidecar = Sidecar(self._address, self.runtime, self._token, rank, size, retain=not self._blocking)
+            self._sidecar.attach()
+        return self._sidecar is not None
+
+    def catch_up(self, call: str) -> None:
+        """Waits for what the sidecars are still writing to this run for another job."""
+        if self._any_sidecar:
+            await_predecessor(self.ranks, call, self._sidecar)
+
+    def borrow(self) -> dict[int, Descriptor]:
+        return self._sidecar.borrow() if self._sidecar else {}
 
     def note_trained(self, state: Mapping[Any, Any], call: str) -> None:
         """All ranks must leave out the same parameters, though only some may have optimizer state for one."""
@@ -113,10 +143,15 @@ class Job:
         began, call = time.perf_counter(), f"save(step={step})"
         taken: list[Any] = []
         self.note_trained(state, call)
+        if self._number is None and not self._resumed:
+            self.catch_up(call)
 
         def prepare() -> bool:
             self.settle()  # The third fence: the writer is done with the arena.
             taken[:] = encode_metrics(metrics), capture(state, self.selection, position())
+            if self._sidecar is not None:
+                self._sidecar.refresh()
+                self._announce(step)
             return self._planned_for != (taken[1].held, taken[1].table)
 
         changed = any(self.ranks.agree(call, prepare, bool))
@@ -132,20 +167,39 @@ class Job:
             attempt, self._token, self.ranks.rank, plan.stream, values, encoded, self._compress, self._threads
         )
         whole = CommitTask(attempt, self._token, self._parent, self.ranks.size, plan.catalog)
-        staged = stager.stage(snapshot.sources, runtime.pool, attempt.save)
-        work = runtime.start(engine.save(runtime.storage, runtime.pool, arena, staged, task, whole))
-        self.pending = SaveHandle(attempt, work, self.ranks, f"verdict/{self._token}", began)
+        sidecar = self._sidecar
+        if sidecar is not None and (oversee := sidecar.begin(arena, task, whole)):
+            work = runtime.start(oversee(stager.stage(snapshot.sources, runtime.pool, attempt.save, sidecar.staged)))
+        else:
+            staged = stager.stage(snapshot.sources, runtime.pool, attempt.save, lambda: None)
+            work = runtime.start(engine.save(runtime.storage, runtime.pool, arena, staged, task, whole))
+        on_note = sidecar.drop if sidecar else None
+        self.pending = SaveHandle(attempt, work, self.ranks, f"verdict/{self._token}", began, on_note)
         stager.on_wait = self.pending._note_fence
         return self.pending
+
+    def _announce(self, step: int) -> None:
+        """Inside a collective: no rank begins a save before all sidecars know of it, and could report a death."""
+        if self._sidecar is not None and self._number is not None:
+            self._sidecar.expect(Attempt(self._number, self._saves + 1, step))
 
     def _replan(self, call: str, snapshot: Captured) -> None:
         self._planned_for = None
         if self._plan is None:
             planning.warn_of_unused(self.ranks, call, self.selection)
         plan = self._plan = planning.agree_on_plan(self.ranks, call, snapshot)
-        planning.require_memory(self.ranks, call, self.stager.growth(plan))
+        try:
+            self._make_room(call, plan, everything=False)
+        except HostMemoryError:
+            self._make_room(call, plan, everything=True)
         self.ranks.agree(call, lambda: self.stager.adopt(plan))
         self._planned_for = (snapshot.held, snapshot.table)
+
+    def _make_room(self, call: str, plan: Plan, *, everything: bool) -> None:
+        """The memory that was retained for this restart goes before the new arena comes."""
+        if self._any_sidecar:
+            self.ranks.agree(call, lambda: self._sidecar.release(everything=everything) if self._sidecar else None)
+        planning.require_memory(self.ranks, call, self.stager.growth(plan))
 
     def _next_attempt(self, call: str, step: int) -> Attempt:
         # The claim comes last of all checks, since it supersedes any job that is still running.
@@ -157,6 +211,8 @@ class Job:
             self._number, self._others = claims[0]
             if not self._resumed and self._others and step > self._others.step:
                 self._parent = self._others
+            if self._any_sidecar:
+                self.ranks.agree(call, lambda: self._announce(step))
         self._refuse_going_back(step, self._others)
         self._saves += 1
         return Attempt(self._number, self._saves, step)
@@ -175,11 +231,13 @@ class Job:
             )
 
     def close(self) -> None:
-        """Abandons what is pending."""
+        """Abandons what is pending, unless the sidecar has it."""
         try:
             self.stager.close()
         finally:
             self.runtime.close()
+            if self._sidecar is not None:
+                self._sidecar.close()
             if self.pending is not None:
                 self.pending._abandon()
 
@@ -190,6 +248,7 @@ def save(
     step: int = 0,
     *,
     metrics: MetricsLike = None,
+    daemon: Daemon = None,
     compression: Compression = "auto",
     layouts: Layouts = None,
     per_rank: Names = None,
@@ -205,7 +264,7 @@ def save(
     step = run.check_step(step)
     selection = Selection("none", layouts, Patterns(per_rank, "per_rank"), Patterns(exclude, "exclude"), trainable_only)
     compress = one_of("compression", compression, Compression) == "auto"
-    ranks = Ranks(group, timeout)
+    ranks, address = Ranks(group, timeout), address_of(daemon)
     job = Job(
         ranks,
         ranks.open("entering", url, storage_options),
@@ -213,6 +272,7 @@ def save(
         compress=compress,
         overwrite=overwrite,
         blocking=True,
+        address=address,
     )
     with contextlib.closing(job):
         job.enter()

@@ -9,7 +9,7 @@ import torch
 
 import streamckpt
 from streamckpt.cli import demo
-from streamckpt.format.sizes import parse_size
+from streamckpt.format.units import parse_size
 from tests.support.compare import assert_same_items
 
 
@@ -21,15 +21,24 @@ def command(*arguments, **options):
 def test_the_demo_passes_on_s3(s3_run):
     done = command("demo", s3_run)
     assert done.returncode == 0, done.stderr
-    for words in ("SIGKILL", "stall", "bit for bit", "loaded step 30", "the same weights", "All checks passed"):
+    for words in (
+        "SIGKILL",
+        "stall",
+        "bit for bit",
+        "loaded step 30",
+        "the same weights",
+        "100% from",
+        "All checks passed",
+    ):
         assert words in done.stdout
 
 
 def test_the_demo_fails_if_a_check_does(monkeypatch):
-    def drifting(count, task, run, scratch, kill_after=None):
+    def drifting(count, task, run, scratch, kill_after=None, daemon=""):
         if kill_after:
-            streamckpt.save(run, {}, demo.EVERY)
-        return {"losses": dict.fromkeys(range(demo.EVERY, demo.STEPS)), "state": task}
+            streamckpt.save(run, {}, kill_after)
+        log = ["100% from the sidecar's memory"]
+        return {"losses": dict.fromkeys(range(demo.KILL_AGAIN, demo.STEPS)), "state": task, "log": log}
 
     monkeypatch.setattr(demo, "_run", drifting)
     with pytest.raises(streamckpt.CheckpointError, match="failed this check: weights and AdamW state"):

@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-
-import typer
-
-from ..format.errors import CheckpointError
-from . import demo, merge
-
-app = typer.Typer(
-    help="Compressed background checkpoints for PyTorch.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(demo.demo)
-app.command()(merge.merge)
-
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    try:
-        app(prog_name="streamckpt")
-    except CheckpointError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+    from . import demo, merge
+    from .app import new_app, run_app
+
+    app = new_app("Compressed background checkpoints for PyTorch.")
+    for command in (merge.merge, demo.demo):
+        app.command()(command)
+    run_app(app, "streamckpt")

@@ -6,6 +6,8 @@ import contextlib
 import multiprocessing
 import secrets
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ from ..listing import checkpoints, verify
 from ..storage import pinned
 from ..storage.base import redact
 
-STEPS, EVERY, KILL_AFTER = 30, 8, 19
+STEPS, EVERY, KILL_AFTER, KILL_AGAIN = 30, 8, 19, 24
 
 
 def _rank(*arguments: Any) -> None:
@@ -29,7 +31,21 @@ def _rank(*arguments: Any) -> None:
     main(*arguments)
 
 
-def _run(count: int, task: str, run: str, scratch: Path, kill_after: int | None = None) -> Any:
+@contextlib.contextmanager
+def _sidecar() -> Iterator[str]:
+    """Its link is slow, so that there is an upload for the trainers to be killed in."""
+    with tempfile.TemporaryDirectory(prefix="streamckpt-", dir="/tmp") as folder:  # A socket's path must be short.
+        options = ["--socket", socket := f"{folder}/socket", "--bandwidth", "15MB/s"]
+        with subprocess.Popen(
+            [sys.executable, "-m", "streamckpt_daemon", "serve", *options], stderr=subprocess.DEVNULL
+        ) as process:
+            try:
+                yield socket
+            finally:
+                process.terminate()
+
+
+def _run(count: int, task: str, run: str, scratch: Path, kill_after: int | None = None, daemon: str = "") -> Any:
     """Starts `count` ranks, shows what rank 0 says, and returns its result."""
     # They fork from a server that imports torch once, which takes longer than all the training.
     context = multiprocessing.get_context("forkserver")
@@ -37,7 +53,9 @@ def _run(count: int, task: str, run: str, scratch: Path, kill_after: int | None 
     events, sender = context.Pipe(duplex=False)
     meeting, result = scratch / secrets.token_hex(4), None
     ranks = [
-        context.Process(target=_rank, args=(task, run, meeting, rank, count, None if rank else sender), daemon=True)
+        context.Process(
+            target=_rank, args=(task, run, daemon, meeting, rank, count, None if rank else sender), daemon=True
+        )
         for rank in range(count)
     ]
     with events, contextlib.ExitStack() as stack:
@@ -78,7 +96,7 @@ def demo(
         str | None, typer.Argument(help="Where to make the demo's run. A temporary folder by default.")
     ] = None,
 ) -> None:
-    """Train a small transformer on 2 ranks, kill it, resume it, reshard it and merge it."""
+    """Train a small transformer on 2 ranks, kill it with and without a sidecar, resume it, reshard it and merge it."""
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="streamckpt-") as folder:
         scratch = Path(folder)
@@ -91,22 +109,30 @@ def demo(
         survivor = verify(run).step
         _check(EVERY <= survivor < STEPS, f"step {survivor} survived, and every checksum matches")
 
-        print("2. Start the same program again", flush=True)
-        resumed = _run(2, "train", run, scratch)
+        with _sidecar() as socket:
+            print(f"2. Start again with a sidecar, and get killed as soon as step {KILL_AGAIN} is staged", flush=True)
+            _run(2, "train", run, scratch, KILL_AGAIN, socket)
+            print(f"   the latest commit at this moment is step {checkpoints(run)[-1].step}", flush=True)
+
+            print("3. Start once more", flush=True)
+            resumed = _run(2, "train", run, scratch, None, socket)
         _check(
-            list(resumed["losses"]) == list(range(survivor, STEPS)),
-            f"it went on from step {survivor}",
+            verify(run, KILL_AGAIN).step == KILL_AGAIN, f"the sidecar committed step {KILL_AGAIN} without its trainers"
+        )
+        _check(list(resumed["losses"]) == list(range(KILL_AGAIN, STEPS)), f"the restart went on from step {KILL_AGAIN}")
+        _check(
+            any("100% from the sidecar's memory" in line for line in resumed["log"]), "it read no tensor from storage"
         )
 
-        print("3. Train the same model without a break and without streamckpt", flush=True)
+        print("4. Train the same model without a break and without streamckpt", flush=True)
         unbroken = _run(2, "plain", run, scratch)
         _check(resumed["losses"].items() <= unbroken["losses"].items(), "each loss after the restart is the same")
         _check(resumed["state"] == unbroken["state"], "weights and AdamW state are equal, bit for bit")
 
-        print("4. Load it on 3 ranks", flush=True)
+        print("5. Load it on 3 ranks", flush=True)
         _check(_run(3, "load", run, scratch)["state"] == unbroken["state"], "weights and AdamW state are equal")
 
-        print("5. Merge it to safetensors", flush=True)
+        print("6. Merge it to safetensors", flush=True)
         merged = _run(1, "merge", run, scratch)
         _check(merged["weights"] == unbroken["weights"], "the file holds the same weights")
     print(

@@ -30,7 +30,7 @@ from ..format.errors import CheckpointError
 from ..format.text import name_size
 from ..loading import load
 from ..merging import merge
-from .demo import EVERY, STEPS
+from .demo import EVERY, KILL_AGAIN, STEPS
 
 WIDTH, CONTEXT, BATCH = 192, 48, 8
 
@@ -58,6 +58,7 @@ class Reporter(logging.Handler):
     def __init__(self, pipe: Connection | None) -> None:
         super().__init__()
         self._pipe, self._sending = pipe, threading.Lock()
+        self.lines: list[str] = []
 
     def send(self, kind: str, value: Any) -> None:
         if self._pipe is not None:
@@ -65,7 +66,8 @@ class Reporter(logging.Handler):
                 self._pipe.send((kind, value))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("say", record.getMessage())
+        self.lines.append(record.getMessage())
+        self.send("say", self.lines[-1])
 
 
 def digest(data: bytes) -> str:
@@ -84,7 +86,7 @@ def plain_batches(loader: Any) -> Iterator[Any]:
         yield from loader
 
 
-def on_ranks(task: str, run: str, reporter: Reporter) -> dict[str, Any]:
+def on_ranks(task: str, run: str, daemon: str, reporter: Reporter) -> dict[str, Any]:
     torch.manual_seed(0)
     model, mesh = Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.layers, model):
@@ -108,11 +110,18 @@ def on_ranks(task: str, run: str, reporter: Reporter) -> dict[str, Any]:
             losses[step] = loss.item()
             if step % 10 == 9:
                 reporter.send("say", f"step {step + 1}: loss {losses[step]:.4f}")
-            reporter.send("step", step + 1)
+
+    def announced(ckpt: Checkpointer) -> Iterator[tuple[int, Any]]:
+        for step, batch in ckpt.batches(loader, STEPS):
+            if step == KILL_AGAIN:  # From here on, that save is safe with the sidecar.
+                ckpt.fence()
+                dist.barrier()
+            reporter.send("step", step)
+            yield step, batch
 
     if task == "train":
-        with Checkpointer(run, state, every=EVERY) as ckpt:
-            train(ckpt.batches(loader, STEPS))
+        with Checkpointer(run, state, every=EVERY, daemon=daemon or False) as ckpt:
+            train(announced(ckpt))
     elif task == "plain":
         train(zip(range(STEPS), plain_batches(loader), strict=False))
     else:
@@ -120,7 +129,7 @@ def on_ranks(task: str, run: str, reporter: Reporter) -> dict[str, Any]:
         reporter.send("say", f"loaded step {load(run, state).step} in {time.monotonic() - began:.2f} s")
     weights = digests(model.named_parameters())
     moments = digests((f"{n}.{k}", v) for n, p in model.named_parameters() for k, v in optimizer.state[p].items())
-    return {"losses": losses, "weights": weights, "state": weights | moments}
+    return {"losses": losses, "weights": weights, "state": weights | moments, "log": reporter.lines}
 
 
 def merge_and_read(run: str, reporter: Reporter) -> dict[str, Any]:
@@ -134,7 +143,7 @@ def merge_and_read(run: str, reporter: Reporter) -> dict[str, Any]:
     return {"weights": {name: digest(file[start + a : start + b]) for name, (a, b) in spans.items()}}
 
 
-def main(task: str, run: str, meeting: Path, rank: int, size: int, pipe: Connection | None) -> None:
+def main(task: str, run: str, daemon: str, meeting: Path, rank: int, size: int, pipe: Connection | None) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, LOCAL_WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
@@ -143,7 +152,9 @@ def main(task: str, run: str, meeting: Path, rank: int, size: int, pipe: Connect
     logging.getLogger("streamckpt").setLevel(logging.INFO)
     dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=size)
     try:
-        reporter.send("result", merge_and_read(run, reporter) if task == "merge" else on_ranks(task, run, reporter))
+        reporter.send(
+            "result", merge_and_read(run, reporter) if task == "merge" else on_ranks(task, run, daemon, reporter)
+        )
     except CheckpointError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     dist.barrier()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import mmap
 import os
 import weakref
@@ -10,7 +11,7 @@ import weakref
 import numpy as np
 
 from ..format.codec import Bytes
-from ..format.errors import HostMemoryError
+from ..format.errors import HostMemoryError, UsageError
 from ..format.text import name_size
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -32,6 +33,37 @@ def _close_descriptors() -> None:
 os.register_at_fork(after_in_child=_close_descriptors)
 
 
+class Descriptor:
+    """An open memfd. It is closed with this object, and in a forked child."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        _descriptors.add(number)
+        weakref.finalize(self, _close, os.getpid(), number).atexit = False
+
+    @classmethod
+    def create(cls, size: int) -> Descriptor:
+        descriptor = cls(os.memfd_create("streamckpt-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        os.ftruncate(descriptor.number, mmap.PAGESIZE + size)
+        fcntl.fcntl(descriptor.number, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        return descriptor
+
+    @property
+    def size(self) -> int:
+        """Of the arena's data."""
+        return os.fstat(self.number).st_size - mmap.PAGESIZE
+
+    def read_into(self, out: Bytes, start: int) -> bool:
+        """Copies data without mapping it. Returns whether the arena has that much."""
+        return os.preadv(self.number, [out.data], mmap.PAGESIZE + start) == len(out)
+
+
+def _close(owner: int, number: int) -> None:
+    if os.getpid() == owner:
+        _descriptors.discard(number)
+        os.close(number)
+
+
 class _Mapping:
     """Unmapped when the last array over it is gone.
 
@@ -39,46 +71,57 @@ class _Mapping:
     address range that has since been given to something else.
     """
 
-    def __init__(self, size: int) -> None:
-        descriptor, flags = -1, mmap.MAP_PRIVATE | mmap.MAP_ANON
-        if hasattr(os, "memfd_create"):
-            descriptor, flags = os.memfd_create("streamckpt-arena"), mmap.MAP_SHARED
-            _descriptors.add(descriptor)
-            os.ftruncate(descriptor, size)
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    def __init__(self, size: int, descriptor: Descriptor | None, writable: bool) -> None:
+        flags, number = (mmap.MAP_SHARED, descriptor.number) if descriptor else (mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
+        address = _libc.mmap(None, size, mmap.PROT_READ | writable * mmap.PROT_WRITE, flags, number, 0)
         if address == _MAP_FAILED:
             reason = os.strerror(ctypes.get_errno())
-            _release(os.getpid(), None, size, descriptor)
             raise HostMemoryError(f"Could not map {name_size(size)} for staging ({reason}).\nCheck `ulimit -v`.")
         if hasattr(mmap, "MADV_DONTFORK"):
             _libc.madvise(address, size, mmap.MADV_DONTFORK)
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
-        weakref.finalize(self, _release, os.getpid(), address, size, descriptor).atexit = False
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, not writable)}
+        weakref.finalize(self, _unmap, os.getpid(), address, size).atexit = False
 
 
-def _release(owner: int, address: int | None, size: int, descriptor: int) -> None:
+def _unmap(owner: int, address: int, size: int) -> None:
     if os.getpid() == owner:
-        if address is not None:
-            _libc.munmap(address, size)
-        if descriptor >= 0:
-            _descriptors.discard(descriptor)
-            os.close(descriptor)
+        _libc.munmap(address, size)
 
 
 class Arena:
     """One page that holds the generation, then `size` bytes of data. It is a memfd where the system has them."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, shared: Descriptor | None = None) -> None:
         self.size = size
-        self.memory: Bytes = np.asarray(_Mapping(mmap.PAGESIZE + size))
+        self.descriptor = shared or (Descriptor.create(size) if hasattr(os, "memfd_create") else None)
+        self.memory: Bytes = np.asarray(_Mapping(mmap.PAGESIZE + size, self.descriptor, writable=shared is None))
         self.data = self.memory[mmap.PAGESIZE :]
-        self._generation = self.memory[:8].view(np.uint64)
+        self._header = self.memory[:16].view(np.uint64)
+
+    @classmethod
+    def of(cls, descriptor: Descriptor) -> Arena:
+        """Another process's arena, to be read only."""
+        try:
+            # If it could shrink, reading it could end this process with SIGBUS.
+            if fcntl.fcntl(descriptor.number, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK and descriptor.size >= 0:
+                return cls(descriptor.size, descriptor)
+        except OSError:
+            pass
+        raise UsageError("The descriptor is not that of an arena, which is a sealed memfd.")
 
     @property
     def generation(self) -> int:
-        return int(self._generation[0])
+        return int(self._header[0])
 
     def refill(self) -> int:
         """Announces that the data is about to change, so that a late writer cannot take it for its own."""
-        self._generation[0] += 1
+        self._header[0] += 1
         return self.generation
+
+    @property
+    def recalled(self) -> int:
+        return int(self._header[1])
+
+    def recall(self, generation: int) -> None:
+        """Takes a snapshot back from the sidecar. It reads this even if its socket is full, or it wakes much later."""
+        self._header[1] = generation

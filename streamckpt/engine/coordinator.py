@@ -38,7 +38,7 @@ from ..storage import Storage
 from .files import META, join, read_meta_head, read_receipt
 from .run import check_claim, superseded
 from .runtime import each
-from .writer import attempt_key
+from .writer import Snapshot, attempt_key, require_current
 
 log = logging.getLogger("streamckpt")
 _REREADS = 8  # Some backends show a file before all of it is there.
@@ -152,8 +152,8 @@ class Tally:
         return merged
 
 
-async def commit(storage: Storage, task: CommitTask) -> MetaHead:
-    tally = await _collect(storage, task)
+async def commit(storage: Storage, task: CommitTask, snapshot: Snapshot) -> MetaHead:
+    tally = await _collect(storage, task, snapshot)
     meta = tally.meta()
     head = MetaHead(
         task.attempt, task.parent, task.world_size, time.time(), tally.raw_bytes, tally.stored_bytes, tally.metrics()
@@ -165,6 +165,7 @@ async def commit(storage: Storage, task: CommitTask) -> MetaHead:
             "Gather small values into tensors."
         )
     await check_claim(storage, task.attempt.job)
+    require_current(snapshot, task.attempt)  # A sidecar that wakes late leaves the commit to the trainer.
     replaced = await _publish(storage, task.attempt, data)
     if replaced is not None:
         try:
@@ -174,7 +175,7 @@ async def commit(storage: Storage, task: CommitTask) -> MetaHead:
     return head
 
 
-async def _collect(storage: Storage, task: CommitTask) -> Tally:
+async def _collect(storage: Storage, task: CommitTask, snapshot: Snapshot) -> Tally:
     attempt, tally = task.attempt, Tally(task.catalog, task.world_size)
     waiting = set(range(task.world_size))
     rereads = dict.fromkeys(waiting, _REREADS)
@@ -197,6 +198,7 @@ async def _collect(storage: Storage, task: CommitTask) -> Tally:
 
     await take(0)
     async for _ in polls(storage.timeout):
+        require_current(snapshot, attempt)
         if waiting:
             present = set(await storage.list(join(attempt.step_folder, attempt.folder)))
             await each(take, [rank for rank in sorted(waiting) if receipt_name(rank) in present])
@@ -215,8 +217,10 @@ async def _publish(storage: Storage, attempt: Attempt, data: bytes) -> Attempt |
         earlier = (await read_meta_head(storage, attempt.step_folder)).head.attempt
     if earlier is not None and earlier.job > attempt.job:
         raise superseded(storage, attempt.job, earlier.job)
+    if earlier is not None and earlier >= attempt and earlier.step == attempt.step:
+        return None  # The sidecar and the trainer have both come this far.
     await storage.put(key, data)
-    return earlier if earlier is not None and earlier.step == attempt.step and earlier < attempt else None
+    return earlier if earlier is not None and earlier.step == attempt.step else None
 
 
 async def _remove(storage: Storage, attempt: Attempt, job: int) -> None:

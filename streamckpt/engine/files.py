@@ -60,5 +60,9 @@ async def read_meta(storage: Storage, folder: str) -> tuple[Opened[MetaHead], Me
     return opened, meta
 
 
+async def read_receipt_head(storage: Storage, key: str) -> Opened[ReceiptHead]:
+    return (await _read_head(storage, key, ReceiptHead, MAX_RECEIPT_BYTES, 4096))[0]
+
+
 async def read_receipt(storage: Storage, key: str) -> tuple[Opened[ReceiptHead], Receipt]:
     return await _read(storage, key, ReceiptHead, Receipt, MAX_RECEIPT_BYTES)

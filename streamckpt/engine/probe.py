@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 
 from ..format.errors import CheckpointError, CheckpointNotFoundError, RankMismatchError, StorageError, UsageError
 from ..storage import Storage
@@ -12,8 +13,21 @@ from .files import META
 _PATIENCE = 2.0  # A network file system may take a moment to show another host's file.
 
 
+def new_token() -> str:
+    return secrets.token_hex(8)
+
+
 def _key(token: str) -> str:
     return f".probe-{token}"
+
+
+async def is_there(storage: Storage, token: str) -> bool:
+    """Whether the probe that another writer laid can be read here."""
+    async for _ in polls(_PATIENCE):
+        with contextlib.suppress(CheckpointNotFoundError):
+            if await storage.read(_key(token), 0, len(token)) == token.encode():
+                return True
+    return False
 
 
 class Probe:
@@ -28,27 +42,24 @@ class Probe:
                 f"{self._storage.show()} has a {META}, so it is one step's folder and not a run.\n"
                 "Pass the folder above it. To start a new run from it, load() it first."
             )
-        await self._lay()
+        await self.lay()
         async for _ in polls(_PATIENCE):
             if _key(self._token) in await self._storage.list():
                 return self._token
         raise StorageError(f"{self._storage.show()} does not list a file that was just written to it.\nCheck the URL.")
 
-    async def _lay(self) -> None:
+    async def lay(self) -> None:
         await self._storage.put(_key(self._token), self._token.encode())
         self._laid = True
 
     async def follow(self, token: str) -> None:
-        """Finds the probe that another writer laid, then lays its own."""
-        async for _ in polls(_PATIENCE):
-            with contextlib.suppress(CheckpointNotFoundError):
-                if await self._storage.read(_key(token), 0, len(token)) == token.encode():
-                    await self._lay()
-                    return
-        raise RankMismatchError(
-            f"{self._storage.show()} is not the folder that rank 0 writes to: a file made there is not here.\n"
-            "Give all ranks the same absolute path on a shared file system, or an s3:// URL."
-        )
+        """Finds the probe that rank 0 laid, then lays its own."""
+        if not await is_there(self._storage, token):
+            raise RankMismatchError(
+                f"{self._storage.show()} is not the folder that rank 0 writes to: a file made there is not here.\n"
+                "Give all ranks the same absolute path on a shared file system, or an s3:// URL."
+            )
+        await self.lay()
 
     async def remove(self) -> None:
         # A bucket may allow writing but not deleting. That only leaves a few bytes behind.

@@ -6,7 +6,7 @@ import asyncio
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ..format.names import show
 from ..format.records import Chunk, Meta, MetaHead, Piece, Receipt, receipt_name
 from ..format.text import some
 from ..storage import Storage
+from .arena import Descriptor
 from .files import DAMAGE_ADVICE, META, blaming, join, read_meta, read_receipt
 from .runtime import each, thread_count
 
@@ -59,6 +60,7 @@ class _Use(NamedTuple):
 class Range(NamedTuple):
     """One request, and what becomes of each chunk in it."""
 
+    rank: int
     key: str
     chunks: list[tuple[Chunk, int, list[_Use]]]  # With where each starts in the stream.
 
@@ -71,6 +73,8 @@ class Reader:
     def __init__(self, storage: Storage, folder: str, head: MetaHead, checksum: str, meta: Meta) -> None:
         self.storage, self.folder, self.head, self.checksum, self.meta = storage, folder, head, checksum, meta
         self.catalog = meta.catalog
+        self.arenas: Mapping[int, Descriptor] = {}  # By rank: memory that may still hold its stream.
+        self.from_memory = self.from_storage = 0  # Raw bytes read so far.
         self._sources: dict[int, _Source] = {}
 
     @classmethod
@@ -151,7 +155,7 @@ class Reader:
         for index in sorted(uses):
             chunk = source.receipt.chunks[index]
             if not ranges or not _continues(ranges[-1], chunk):
-                ranges.append(Range(keys[chunk.file], []))
+                ranges.append(Range(rank, keys[chunk.file], []))
             ranges[-1].chunks.append((chunk, source.starts[index], uses[index]))
         return ranges
 
@@ -165,18 +169,41 @@ class Reader:
         """Hands the sinks their boxes, each only after its chunk's checksum has matched."""
         cores = asyncio.Semaphore(thread_count(beside_training=False))
 
+        loop = asyncio.get_running_loop()
+
         async def fetch(wanted: Range) -> None:
+            left = wanted
+            if wanted.rank in self.arenas:
+                async with cores:
+                    left = await loop.run_in_executor(pool, self._deliver_from_memory, wanted)
+            if left.chunks:
+                await fetch_stored(left)
+            self.from_memory += wanted.raw_bytes - left.raw_bytes
+            self.from_storage += left.raw_bytes
+            if advance:
+                advance(wanted.raw_bytes)
+
+        async def fetch_stored(wanted: Range) -> None:
             (first, _, uses), last = wanted.chunks[0], wanted.chunks[-1][0]
             try:
                 data = await self.storage.read(wanted.key, first.offset, last.offset + last.stored)
             except CheckpointNotFoundError:
                 raise self._damage(wanted.key, uses, "the file is missing") from None
             async with cores:
-                await asyncio.get_running_loop().run_in_executor(pool, self._deliver, wanted, data)
-            if advance:
-                advance(wanted.raw_bytes)
+                await loop.run_in_executor(pool, self._deliver, wanted, data)
 
         await each(fetch, ranges, _RANGES_IN_FLIGHT)
+
+    def _deliver_from_memory(self, wanted: Range) -> Range:
+        """Returns what the arena does not have. Each chunk is copied before it is checked, as the arena may change."""
+        missed = []
+        for chunk, start, uses in wanted.chunks:
+            raw = codec.scratch(chunk.size)
+            if self.arenas[wanted.rank].read_into(raw, start) and codec.checksum(raw) == chunk.checksum:
+                _hand_out(raw, start, uses)
+            else:
+                missed.append((chunk, start, uses))
+        return wanted._replace(chunks=missed)
 
     def _deliver(self, wanted: Range, data: bytes) -> None:
         stored, base = np.frombuffer(data, np.uint8), wanted.chunks[0][0].offset
@@ -185,12 +212,7 @@ class Reader:
                 if chunk.offset - base + chunk.stored > len(stored):
                     raise CorruptCheckpointError("the file ends before it does")
                 raw = codec.decode(stored[chunk.offset - base :][: chunk.stored], chunk.size, chunk.checksum)
-                for use in uses:
-                    element = carrier(use.tensor.dtype)
-                    for box, at in _boxes_in(use, start, chunk.size):
-                        if (part := box.intersect(use.wanted)) is not None:
-                            elements = raw[at : at + box.volume * element.itemsize].view(element).reshape(box.size)
-                            use.sink(part, elements[part.slices_in(box)])
+                _hand_out(raw, start, uses)
             except CorruptCheckpointError as error:
                 raise self._damage(wanted.key, uses, f"in the chunk at byte {chunk.offset}, {error}") from None
 
@@ -212,6 +234,15 @@ class Reader:
                 for holder in [0] if entry.shared else self.catalog.holders(entry):
                     wants.append(Want(index, holder, Box.whole(entry.shape), lambda box, elements: None))
         await self.read(await self.plan(wants), pool)
+
+
+def _hand_out(raw: codec.Bytes, start: int, uses: list[_Use]) -> None:
+    for use in uses:
+        element = carrier(use.tensor.dtype)
+        for box, at in _boxes_in(use, start, len(raw)):
+            if (part := box.intersect(use.wanted)) is not None:
+                elements = raw[at : at + box.volume * element.itemsize].view(element).reshape(box.size)
+                use.sink(part, elements[part.slices_in(box)])
 
 
 def _continues(current: Range, chunk: Chunk) -> bool:

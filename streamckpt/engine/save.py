@@ -4,46 +4,114 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
+from typing import Any
 
 import msgspec
 
-from ..format.errors import CheckpointNotFoundError, CheckpointTimeoutError, CorruptCheckpointError, Failure
-from ..format.records import MetaHead, Receipt, receipt_name
+from ..format.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointTimeoutError,
+    CorruptCheckpointError,
+    Failure,
+)
+from ..format.records import Attempt, MetaHead, Receipt, ReceiptHead, receipt_name
 from ..storage import Storage
 from .coordinator import CommitTask, commit, missing_receipts, polls
-from .files import join, read_meta_head
+from .files import join, read_meta_head, read_receipt_head
 from .run import superseded
+from .runtime import each
 from .writer import Snapshot, WriteTask, attempt_key, put_receipt, write
 
 _FAILED = "failed.json"
 _LAST_WORD_SECONDS = 2.0
+_TIDY_SECONDS = 10.0
+_LOOK_EVERY = 2.0  # While writing, for another rank's failure.
 
 
 async def save(
-    storage: Storage, pool: Executor, snapshot: Snapshot, staged: Future[None], task: WriteTask, whole: CommitTask
+    storage: Storage,
+    pool: Executor,
+    snapshot: Snapshot,
+    staged: Future[None],
+    task: WriteTask,
+    whole: CommitTask,
+    *,
+    again: bool = False,
+    on_written: Callable[[], None] = lambda: None,
 ) -> MetaHead:
-    """Returns when the checkpoint is committed, and raises when it will not be."""
+    """Returns when the checkpoint is committed, and raises when it will not be.
+
+    With `again`, a sidecar had begun this save, and may have got any part of it done.
+    """
     written = False
     try:
         await asyncio.shield(asyncio.wrap_future(staged))
-        await write(storage, pool, snapshot, task)
+        if not (again and await _receipt_head(storage, task.attempt, task.rank)):
+            await _unless_failed(storage, task.attempt, write(storage, pool, snapshot, task))
         written = True
-        return await (commit(storage, whole) if task.rank == 0 else _follow(storage, whole))
+        on_written()
+        return await (commit(storage, whole, snapshot) if task.rank == 0 else _follow(storage, whole))
     except Exception as error:
-        failure = Failure.of(error, task.rank)
-        if task.rank == 0:
-            await _try(storage.put(attempt_key(task.attempt, _FAILED), msgspec.json.encode(failure)))
-        elif not written:
-            await _try(put_receipt(storage, task, Receipt(), failure))
+        if snapshot.is_current():
+            head = ReceiptHead(task.attempt, task.token, task.rank, Failure.of(error, task.rank))
+            await give_up(storage, head, written=written)
         raise
 
 
-async def _try(write: Awaitable[None]) -> None:
+async def give_up(storage: Storage, head: ReceiptHead, *, written: bool) -> None:
+    """Tells the other ranks of `head.failure`, and removes this rank's data if the attempt can never commit."""
+    attempt, failure = head.attempt, head.failure
+    assert failure is not None
     # Storage may be the very thing that failed, and the failure is also raised here and passed on by the trainer.
     with contextlib.suppress(Exception):
-        await asyncio.wait_for(write, _LAST_WORD_SECONDS)
+        async with asyncio.timeout(_LAST_WORD_SECONDS):
+            first = not written and await put_receipt(storage, head, Receipt())
+            if (first and failure.rank == head.rank) or (written and head.rank == 0):
+                await storage.put(attempt_key(attempt, _FAILED), msgspec.json.encode(failure))
+        async with asyncio.timeout(_TIDY_SECONDS):
+            # Only a receipt of failure is final. A commit that seemed to fail may have landed.
+            if first or ((culprit := await _receipt_head(storage, attempt, failure.rank)) and culprit.failure):
+                names = await storage.list(join(attempt.step_folder, attempt.folder))
+                own = [name for name in names if name.startswith(f"rank-{head.rank:05d}.") and name.endswith(".data")]
+                await each(storage.delete, [attempt_key(attempt, name) for name in own])
+
+
+async def _receipt_head(storage: Storage, attempt: Attempt, rank: int) -> ReceiptHead | None:
+    with contextlib.suppress(CheckpointNotFoundError):
+        return (await read_receipt_head(storage, attempt_key(attempt, receipt_name(rank)))).head
+    return None
+
+
+async def _failure(storage: Storage, attempt: Attempt) -> Failure | None:
+    with contextlib.suppress(CheckpointNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(await storage.read(attempt_key(attempt, _FAILED), 0, 1 << 16), type=Failure)
+    return None
+
+
+async def _unless_failed(storage: Storage, attempt: Attempt, work: Coroutine[Any, Any, None]) -> None:
+    """Stops a long upload, and so aborts it, once another rank has failed."""
+
+    async def look_out() -> Failure:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            with contextlib.suppress(CheckpointError):
+                if failure := await _failure(storage, attempt):
+                    return failure
+
+    writing, looking = asyncio.create_task(work), asyncio.create_task(look_out())
+    try:
+        await asyncio.wait([writing, looking], return_when=asyncio.FIRST_COMPLETED)
+        if not writing.done():
+            raise looking.result().error()
+        writing.result()
+    finally:
+        for task in (writing, looking):
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait([writing, looking])
 
 
 async def _follow(storage: Storage, task: CommitTask) -> MetaHead:
@@ -56,11 +124,8 @@ async def _follow(storage: Storage, task: CommitTask) -> MetaHead:
                 return head
             if head.attempt.job > attempt.job:
                 raise superseded(storage, attempt.job, head.attempt.job)
-        try:
-            failure = msgspec.json.decode(await storage.read(attempt_key(attempt, _FAILED), 0, 1 << 16), type=Failure)
-        except (CheckpointNotFoundError, msgspec.DecodeError):
-            continue
-        raise failure.error()
+        if failure := await _failure(storage, attempt):
+            raise failure.error()
     present = set(await storage.list(join(attempt.step_folder, attempt.folder)))
     if missing := {rank for rank in range(task.world_size) if receipt_name(rank) not in present}:
         raise missing_receipts(attempt, missing, 2 * storage.timeout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import secrets
 from collections import deque
@@ -16,10 +17,11 @@ from msgspec import Raw, Struct
 from ..format import codec
 from ..format.codec import Bytes
 from ..format.envelope import seal
-from ..format.errors import CheckpointError, Failure
+from ..format.errors import CheckpointError, CheckpointExistsError, UsageError
 from ..format.records import Attempt, Chunk, DataFile, Digest, Metrics, Piece, Receipt, ReceiptHead, receipt_name
 from ..storage import Storage
 from .arena import Arena
+from .runtime import each
 
 FILE_SIZE = 1 << 30  # Raw bytes in a data file.
 _BATCH_SIZE = 8 << 20  # Raw bytes in one trip to the pool, and in one write.
@@ -50,6 +52,16 @@ class Stream(Struct, frozen=True):
     spans: list[Span]
     marks: list[Mark]
 
+    def check(self, size: int) -> None:
+        """Raises unless the spans lie end to end from 0, and all is inside an arena of `size` bytes."""
+        end = 0
+        for span in self.spans:
+            if span.start != end or span.size < 0 or span.word_size not in (1, 2, 4, 8) or span.size % span.word_size:
+                raise UsageError("The ranges of a stream do not lie end to end, in whole words.")
+            end += span.size
+        if end > size or not all(0 <= mark.start <= mark.start + mark.size <= size for mark in self.marks):
+            raise UsageError(f"A range lies outside the arena, which has {size} bytes.")
+
 
 class WriteTask(Struct, frozen=True):
     """One rank's part of one save, as plain data."""
@@ -76,12 +88,18 @@ class Snapshot(Protocol):
 class Staged(NamedTuple):
     arena: Arena
     generation: int
+    lent: bool = False  # Whether this is the sidecar's view, which the trainer can recall.
 
     async def fetch(self, start: int, size: int) -> Bytes:
         return self.arena.data[start : start + size]
 
     def is_current(self) -> bool:
-        return self.arena.generation == self.generation
+        return self.arena.generation == self.generation and not (self.lent and self.arena.recalled == self.generation)
+
+
+def require_current(snapshot: Snapshot, attempt: Attempt) -> None:
+    if not snapshot.is_current():
+        raise CheckpointError(f"The snapshot of step {attempt.step} was replaced before it was written out.")
 
 
 def attempt_key(attempt: Attempt, name: str) -> str:
@@ -89,7 +107,27 @@ def attempt_key(attempt: Attempt, name: str) -> str:
 
 
 async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: WriteTask) -> None:
+    """Afterwards this rank has a receipt. If the sidecar and the trainer both write one, the first stands."""
     files: list[DataFile] = []
+    try:
+        receipt = await _write_data(storage, pool, snapshot, task, files)
+        require_current(snapshot, task.attempt)
+    except CheckpointError:
+        if not snapshot.is_current():
+            await _discard(storage, files)
+        raise
+    if not await put_receipt(storage, ReceiptHead(task.attempt, task.token, task.rank), receipt):
+        await _discard(storage, files)
+
+
+async def _discard(storage: Storage, files: list[DataFile]) -> None:
+    with contextlib.suppress(CheckpointError):
+        await each(storage.delete, [file.name for file in files])
+
+
+async def _write_data(
+    storage: Storage, pool: Executor, snapshot: Snapshot, task: WriteTask, files: list[DataFile]
+) -> Receipt:
     chunks: list[Chunk] = []
     writer = secrets.token_hex(4)
     for number, spans in enumerate(_groups(_cut(task.stream.spans), FILE_SIZE)):
@@ -102,14 +140,16 @@ async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: Writ
     for marks in _groups(task.stream.marks, _BATCH_SIZE):
         raws = [await snapshot.fetch(mark.start, mark.size) for mark in marks]
         digests += await asyncio.get_running_loop().run_in_executor(pool, _digest, marks, raws)
-    if not snapshot.is_current():
-        raise CheckpointError(f"The snapshot of step {task.attempt.step} was replaced before it was written out.")
-    await put_receipt(storage, task, Receipt(files, chunks, task.stream.pieces, task.values, digests, task.metrics))
+    return Receipt(files, chunks, task.stream.pieces, task.values, digests, task.metrics)
 
 
-async def put_receipt(storage: Storage, task: WriteTask, receipt: Receipt, failure: Failure | None = None) -> None:
-    head = ReceiptHead(task.attempt, task.token, task.rank, failure)
-    await storage.put(attempt_key(task.attempt, receipt_name(task.rank)), seal(head, receipt))
+async def put_receipt(storage: Storage, head: ReceiptHead, receipt: Receipt) -> bool:
+    """Returns False if the rank has one already. That is never replaced, since a meta.json may name its checksum."""
+    try:
+        await storage.put(attempt_key(head.attempt, receipt_name(head.rank)), seal(head, receipt), exclusive=True)
+    except CheckpointExistsError:
+        return False
+    return True
 
 
 def _cut(spans: list[Span]) -> Iterator[Span]:
@@ -140,6 +180,7 @@ async def _encode_file(
 
     async def top_up() -> None:
         while batches and len(running) < task.threads:
+            require_current(snapshot, task.attempt)
             batch = batches.popleft()
             data = await snapshot.fetch(batch[0].start, sum(span.size for span in batch))
             running.append(loop.run_in_executor(pool, _encode_batch, data, batch, task.compress))

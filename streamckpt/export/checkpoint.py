@@ -48,8 +48,9 @@ def write(source: Source, out: Storage, overwrite: bool) -> None:
     attempt = Attempt(runtime.run(run.claim(out, listing, token)), 1, head.attempt.step)
     task = WriteTask(attempt, token, 0, plan.stream, values, head.metrics, True, thread_count(beside_training=False))
     source.begin(plan.size)
-    runtime.run(write_rank(out, runtime.pool, source.flat(tensors), task))
-    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog)))
+    snapshot = source.flat(tensors)
+    runtime.run(write_rank(out, runtime.pool, snapshot, task))
+    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog), snapshot))
 
 
 class _Gathered:

@@ -43,6 +43,11 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
+def scratch(size: int) -> Bytes:
+    """Room for one raw chunk, which is valid until this thread's next call of this or of `decode`."""
+    return _workspace.chunk[:size]
+
+
 def checksum(data: bytes | memoryview | Bytes) -> str:
     # Before xxhash 4, only update() released the GIL.
     state = xxhash.xxh3_128()
@@ -95,7 +100,7 @@ def decode(stored: Bytes, size: int, expected: str) -> Bytes:
     width = sum(lane_width for lane_width, _, _ in lanes)
     if width not in _WORDS or size % width:
         raise CorruptCheckpointError("its lanes do not add up to a word")
-    raw = _workspace.chunk[:size]
+    raw = scratch(size)
     words: NDArray[Any] = raw.view(_WORDS[width])
     for index, (lane_width, method, data) in enumerate(reversed(lanes)):
         lane = _inflate(data, len(words) * lane_width) if method == _ZSTD else data

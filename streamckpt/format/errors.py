@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import warnings
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -83,6 +84,10 @@ class HostMemoryError(CheckpointError, MemoryError):
     """The state does not fit in the memory of the host or the cgroup."""
 
 
+class DaemonError(CheckpointError, ConnectionError):
+    """The sidecar cannot be reached, or refuses this process."""
+
+
 class UsageError(CheckpointError, ValueError):
     """An argument is invalid, or the call is not allowed at this point."""
 
@@ -115,8 +120,9 @@ class Failure(msgspec.Struct, frozen=True):
             return cls(rank, name, message)
         return cls(rank, CheckpointError.__name__, f"{name}: {message}")
 
-    def error(self) -> CheckpointError:
-        error = _BY_NAME.get(self.type, CheckpointError)(f"On rank {self.rank}: {self.message}")
+    def error(self, prefix: str | None = None) -> CheckpointError:
+        prefix = f"On rank {self.rank}: " if prefix is None else prefix
+        error = _BY_NAME.get(self.type, CheckpointError)(prefix + self.message)
         error.__dict__["_failure"] = self  # Passing it on again keeps the rank where it began.
         return error
 
@@ -135,3 +141,11 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def warn_in_background(message: str) -> None:
+    """For where a filter that turns warnings into errors must not cost a save."""
+    try:
+        warn(message)
+    except CheckpointWarning:
+        logging.getLogger("streamckpt").warning("%s", message)

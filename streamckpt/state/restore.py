@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from ..engine import run
+from ..engine.arena import Descriptor
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Module, Omitted, Slot
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     unexpected: list[str]
     position: loaders.Position | None = None
     stored: frozenset[Path] = frozenset()  # The names that the checkpoint holds values for.
+    from_memory: float = 0.0  # The share of this rank's bytes that did not come from storage.
 
 
 class _Report(msgspec.Struct, array_like=True):
@@ -66,7 +68,14 @@ def detached(
 
 
 def in_place(
-    runtime: Runtime, ranks: Ranks, state: Mapping[Any, Any], step: int | None, choice: Choice, *, resuming: bool
+    runtime: Runtime,
+    ranks: Ranks,
+    state: Mapping[Any, Any],
+    step: int | None,
+    choice: Choice,
+    *,
+    resuming: bool,
+    arenas: Mapping[int, Descriptor] | None = None,
 ) -> Outcome | None:
     """None if `resuming` finds the run empty."""
     call = f"{'resume' if resuming else 'load'}(step={step})"
@@ -87,13 +96,17 @@ def in_place(
     restore = _Restore(runtime, ranks, state, choice, resuming)
     reports = ranks.agree(call, lambda: restore.prepare(*found), _Report)
     missing, unexpected = restore.judge(reports)
-    with _changing(restore.binder.touched):
+    reader = restore.binder.saved.reader
+    reader.arenas = arenas or {}
+    with _changing(restore.binder.touched), contextlib.ExitStack() as stack:
+        stack.callback(setattr, reader, "arenas", {})  # The reader lives until the next collection.
         ranks.agree(call, restore.read)
         # Separately, since a load_state_dict may use collectives, and would hang if one rank had dropped out.
         ranks.agree(call, restore.apply)
     saved = restore.binder.saved
     stored = frozenset(node.path for node in saved.root.walk() if not isinstance(saved.first(node), Omitted))
-    return Outcome(saved.reader.head, state, missing, unexpected, restore.position, stored=stored)
+    from_memory = reader.from_memory / max(reader.from_memory + reader.from_storage, 1)
+    return Outcome(reader.head, state, missing, unexpected, restore.position, stored, from_memory)
 
 
 @contextlib.contextmanager

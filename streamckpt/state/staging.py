@@ -88,13 +88,24 @@ class Stager:
             self._destinations[start] = window.view(CARRIERS[like.element_size()]).view(like.shape)
         return self._destinations[start]
 
-    def stage(self, sources: dict[int, Source], pool: Executor, turn: int) -> Future[None]:
-        """Copies or queues all that could change before the next fence. The future ends when the arena is complete."""
+    def stage(self, sources: dict[int, Source], pool: Executor, turn: int, then: Callable[[], None]) -> Future[None]:
+        """Copies or queues all that could change before the next fence.
+
+        When the arena is complete, `then` is called and the future ends. If nothing is deferred, that is before this
+        returns.
+        """
+        self._staged = Future()
         try:
-            self._staged = pool.submit(_complete, *self._start(sources, turn))
-        except Exception as error:  # The other ranks have gone on, so this must reach them as a failed save.
-            self._staged = Future()
+            late, events, keep_alive = self._start(sources, turn)
+            if late or events:
+                self._staged = pool.submit(_complete, late, events, keep_alive, then)
+            else:
+                then()
+                self._staged.set_result(None)
+        except BaseException as error:  # The other ranks have gone on, so this must reach them as a failed save.
             self._staged.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
         return self._staged
 
     @torch.inference_mode()
@@ -174,7 +185,7 @@ def sample(view: torch.Tensor, count: int, turn: int | None) -> torch.Tensor:
     return torch.take(view, torch.arange(first, first + step * count, step, device=view.device))
 
 
-def _complete(late: Pairs, events: list[tuple[Device, Any]], keep_alive: list[Any]) -> None:
+def _complete(late: Pairs, events: list[tuple[Device, Any]], keep_alive: list[Any], then: Callable[[], None]) -> None:
     try:
         for destination, source in late:
             np.copyto(destination.numpy(), source.numpy())  # torch would take all of training's cores for it.
@@ -184,3 +195,4 @@ def _complete(late: Pairs, events: list[tuple[Device, Any]], keep_alive: list[An
         # Until now, the allocator could have given a source that the user dropped to another tensor.
         keep_alive.clear()
         late.clear()
+    then()

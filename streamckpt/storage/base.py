@@ -29,6 +29,7 @@ Block = bytes | memoryview
 # A source is called again when a file has to start over. A block is not used after the next one is asked for.
 Blocks = Callable[[], AsyncGenerator[Block, None]]
 
+_PACED_BYTES = 256 << 10
 RETRY_SECONDS = 60.0
 FIRST_CONTACT_SECONDS = 3.0  # Storage that has never answered is more likely mistyped than down.
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -65,7 +66,12 @@ class Storage(ABC):
         self.timeout = timeout
         in_url = [part for found in _SECRET_IN_URL.findall(url) for part in (found, found.partition(":")[2])]
         self._secrets = [secret for secret in _secrets(options) + in_url if len(secret) > 3]
-        self._reached = False
+        self._options, self._reached = dict(options), False
+        self.pace: Callable[[int], Awaitable[None]] | None = None  # Awaited before so many bytes are streamed.
+
+    async def portable_options(self) -> dict[str, Any]:
+        """The options with which a process that has another environment and folder reaches the same storage."""
+        return self._options
 
     def url_of(self, key: str) -> str:
         return f"{self.url.removesuffix('/')}/{key}" if key else self.url
@@ -95,8 +101,13 @@ class Storage(ABC):
 
                 async def paced() -> AsyncIterator[Block]:
                     async for block in blocks:
-                        deadline.reschedule(asyncio.get_running_loop().time() + self.timeout)
-                        yield block
+                        step = _PACED_BYTES if self.pace else max(len(block), 1)
+                        for at in range(0, len(block), step):
+                            if self.pace:
+                                deadline.reschedule(None)
+                                await self.pace(min(step, len(block) - at))
+                            deadline.reschedule(asyncio.get_running_loop().time() + self.timeout)
+                            yield block[at : at + step]
 
                 await self._stream(key, paced())
 

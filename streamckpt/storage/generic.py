@@ -6,7 +6,9 @@ import asyncio
 import contextlib
 import errno
 import inspect
+import os
 import posixpath
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -16,6 +18,11 @@ from ..format.errors import MissingExtraError, UsageError
 from .base import Block, Storage
 
 T = TypeVar("T")
+_NAMES_A_FILE = re.compile(r"token|file|cert|path$")
+
+
+def _absolute(value: Any) -> Any:
+    return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.isfile(value) else value
 
 
 class GenericStorage(Storage):
@@ -34,6 +41,10 @@ class GenericStorage(Storage):
         self._root = root.rstrip("/")
         # The blocking backends (FTP, SFTP) mostly share one connection that is not safe for threads.
         self._turns = asyncio.Semaphore(16 if self._fs.async_impl else 1)
+
+    async def portable_options(self) -> dict[str, Any]:
+        options = fsspec.config.apply_config(type(self._fs), self._options)
+        return {name: _absolute(value) if _NAMES_A_FILE.search(name) else value for name, value in options.items()}
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}" if key else self._root

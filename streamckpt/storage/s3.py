@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import posixpath
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import botocore.exceptions as boto
+from botocore.utils import get_environ_proxies
 from s3fs import S3FileSystem
 
 from ..format.errors import CheckpointError, CheckpointNotFoundError, UsageError
@@ -26,6 +29,10 @@ _ABORT_SECONDS = 10
 _NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError, OSError)
 _BUSY = {"SlowDown", "RequestTimeout", "InternalError", "ConditionalRequestConflict", "XAmzContentSHA256Mismatch"}
 _NO_CREDENTIALS = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ProfileNotFound)
+_DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com(\.cn)?")
+_CLIENT_SETTINGS = ("s3", "request_checksum_calculation", "response_checksum_validation")
+_IDENTITY = ("key", "secret", "token", "username", "password", "profile", "session", "endpoint_url")
+_CLIENT_IDENTITY = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url")
 
 
 def _code(error: BaseException) -> tuple[str, int]:
@@ -50,6 +57,31 @@ class S3Storage(Storage):
         # Some servers tidy doubled slashes and dots out of a key, but not out of the prefix of a listing.
         key = posixpath.normpath(f"/{key.lstrip('/')}").lstrip("/")
         self.url, self._prefix = f"s3://{self._bucket}/{key}".rstrip("/"), f"{key}/" if key else ""
+
+    async def portable_options(self) -> dict[str, Any]:
+        """What the environment, the profile and the AWS files came to here, spelled out."""
+        return await self._request("find credentials for", "", self._resolve)
+
+    async def _resolve(self) -> dict[str, Any]:
+        client = await self._fs.set_session()
+        given = self._fs.storage_options
+        options = {name: value for name, value in given.items() if name not in _IDENTITY}
+        if credentials := None if self._fs.anon else client._get_credentials():
+            keys = await credentials.get_frozen_credentials()
+            options.update(key=keys.access_key, secret=keys.secret_key, token=keys.token)
+        endpoint, config = client.meta.endpoint_url, client.meta.config
+        # Naming AWS's own endpoint would turn off its redirects between regions.
+        options["endpoint_url"] = None if _DEFAULT_ENDPOINT.fullmatch(endpoint) else endpoint
+        arguments = {name: v for name, v in (given.get("client_kwargs") or {}).items() if name not in _CLIENT_IDENTITY}
+        verify = arguments.get("verify")
+        if verify is None:
+            verify = self._fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+        arguments["verify"] = os.path.abspath(verify) if isinstance(verify, str | os.PathLike) else verify
+        if "region_name" not in given["config_kwargs"]:
+            arguments["region_name"] = client.meta.region_name
+        settings = {name: value for name in _CLIENT_SETTINGS if (value := getattr(config, name, None)) is not None}
+        settings["proxies"] = get_environ_proxies(endpoint)
+        return options | {"client_kwargs": arguments, "config_kwargs": settings | given["config_kwargs"]}
 
     def _is_passing(self, error: Exception) -> bool:
         code, status = _code(error)

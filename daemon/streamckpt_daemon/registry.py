@@ -1,0 +1,84 @@
+"""The ranks that the sidecar serves or has outlived, and the memory that it retains for their restart."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import threading
+import time
+from collections.abc import Callable
+
+from streamckpt.engine.arena import Descriptor
+from streamckpt.sidecar.messages import MAX_DESCRIPTORS
+
+from .limits import Limits
+from .rank import Rank
+
+_libc = ctypes.CDLL(None)
+
+
+class Registry:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._lock = limits, threading.RLock()
+        self._ranks: list[Rank] = []
+
+    def all(self) -> list[Rank]:
+        with self._lock:
+            return list(self._ranks)
+
+    def add(self, rank: Rank) -> None:
+        with self._lock:
+            self._ranks.append(rank)
+
+    def retire(self, rank: Rank, *, retain: bool) -> None:
+        """Its work is over. If retained, all that it still holds is the arena's descriptor."""
+        with self._lock:
+            retain &= rank.descriptor is not None and rank.descriptor.size <= self._limits.retain_memory
+            if retain:
+                self._drop(lambda old: _same_run(old, rank) and (old.token != rank.token or old.number == rank.number))
+                rank.retained_at = time.monotonic()
+                self.expire()
+            else:
+                rank.descriptor = None
+                self._ranks.remove(rank)
+        # An idle process allocates too little to set off the collector, and glibc keeps what threads have freed.
+        gc.collect()
+        if hasattr(_libc, "malloc_trim"):
+            _libc.malloc_trim(0)
+
+    def _drop(self, chosen: Callable[[Rank], bool]) -> None:
+        with self._lock:
+            for rank in [rank for rank in self._ranks if rank.retained_at is not None and chosen(rank)]:
+                rank.descriptor = None
+                self._ranks.remove(rank)
+
+    def expire(self) -> None:
+        """Keeps the newest arenas that fit the limits."""
+        with self._lock:
+            retained = [(rank.retained_at, rank) for rank in self._ranks if rank.retained_at is not None]
+            room, kept = self._limits.retain_memory, set()
+            for since, rank in sorted(retained, key=lambda pair: -pair[0]):
+                room -= rank.descriptor.size if rank.descriptor else 0
+                if room >= 0 and time.monotonic() - since < self._limits.retain_for:
+                    kept.add(rank)
+            self._drop(lambda rank: rank not in kept)
+
+    def lend(self, asker: Rank) -> dict[int, Descriptor]:
+        """By the rank that filled it. The reader checks each chunk, so a stale one does no harm."""
+        found = {
+            rank.number: descriptor
+            for rank in self.all()
+            if _same_run(rank, asker) and rank.token != asker.token and (descriptor := rank.descriptor)
+        }
+        return dict(list(found.items())[:MAX_DESCRIPTORS])
+
+    def release(self, asker: Rank, *, everything: bool) -> None:
+        for rank in self.all():
+            # The asker has waited for these as long as it would, and is about to supersede them.
+            if _same_run(rank, asker) and not rank.attached and rank.phase == "committing":
+                rank.cancel()
+        self._drop(lambda rank: rank.uid == asker.uid if everything else _same_run(rank, asker))
+
+
+def _same_run(one: Rank, other: Rank) -> bool:
+    return (one.uid, one.place) == (other.uid, other.place)

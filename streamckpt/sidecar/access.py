@@ -1,0 +1,50 @@
+"""What makes a URL mean in the sidecar what it means in the trainer."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from ..format.codec import checksum
+from ..format.errors import UnsupportedValueError, UsageError
+from ..format.values import PLAIN
+from ..storage import Storage
+
+# Where fsspec's other backends find credentials by themselves. A process has one set, so jobs cannot differ in them.
+_AMBIENT = {
+    "gs": ("GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_"),
+    "gcs": ("GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_"),
+    "az": ("AZURE_",),
+    "abfs": ("AZURE_",),
+    "abfss": ("AZURE_",),
+    "hf": ("HF_TOKEN", "HF_ENDPOINT"),
+}
+
+
+class Access(NamedTuple):
+    options: bytes
+    place: str
+
+
+async def access_to(storage: Storage) -> Access:
+    options = await storage.portable_options()
+    try:
+        encoded = PLAIN.dumps(options)
+    except UnsupportedValueError:
+        raise UsageError(
+            "storage_options holds an object that cannot be sent to the sidecar.\n"
+            "Use strings, numbers, lists and dicts, or pass daemon=False."
+        ) from None
+    return Access(encoded, checksum(os.fsencode(f"{storage.url} {options.get('endpoint_url')}")))
+
+
+def ambient(url: str) -> dict[str, str]:
+    """Checksums of the environment variables that the URL's backend may read, and that no option replaces."""
+    schemes = re.findall(r"(\w+):[:/]", url) if re.match(r"(?!s3a?://)[\w:+.-]+://", url) else []
+    prefixes = tuple(
+        prefix
+        for scheme in schemes
+        for prefix in (("AWS_",) if scheme in ("s3", "s3a") else _AMBIENT.get(scheme, (f"{scheme.upper()}_",)))
+    )
+    return {name: checksum(os.fsencode(value)) for name, value in os.environ.items() if name.startswith(prefixes)}

@@ -1,0 +1,201 @@
+"""One rank's dealings with its sidecar: attaching, handing saves over, and taking one back if the sidecar is lost."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from ..engine import probe
+from ..engine import save as engine
+from ..engine.arena import Descriptor
+from ..engine.coordinator import CommitTask
+from ..engine.runtime import Runtime
+from ..engine.writer import Staged, Stream, WriteTask
+from ..format.entries import Catalog
+from ..format.errors import CheckpointError, DaemonError, Failure, warn_in_background
+from ..format.records import Attempt, MetaHead
+from ..format.text import printable
+from . import messages
+from .access import Access, access_to, ambient
+from .connection import PATIENCE
+from .launch import Address, reach
+from .link import Link, Lost
+
+T = TypeVar("T")
+log = logging.getLogger("streamckpt")
+_KNOCK_SECONDS = 1.0  # How long a save waits for a sidecar that may be back.
+_OPEN_SECONDS = 90.0  # For the sidecar's probe, which has retries of its own.
+_NO_CATALOG = Catalog([], [], [])
+
+Oversee = Callable[[Future[None]], Coroutine[Any, Any, MetaHead]]
+
+
+class Sidecar:
+    def __init__(self, address: Address, runtime: Runtime, token: str, rank: int, size: int, *, retain: bool) -> None:
+        self._address, self._runtime, self._token = address, runtime, token
+        self._rank, self._size, self._retain = rank, size, retain
+        self._patience = min(PATIENCE, runtime.storage.timeout / 2)
+        self._link: Link | None = None
+        self._access: Access | None = None  # None until the run is open on this link.
+        self._adopted: Stream | None = None
+        self._warned = False
+
+    def attach(self) -> None:
+        """Waits briefly for a sidecar that is starting. Raises if there is none, or it cannot reach the run."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                self._link = link = reach(self._address, self._patience)
+                if not link.greeted.wait(self._patience):
+                    raise Lost(f"it did not answer for {self._patience:g} s")
+                return self._open(link)
+            except (Lost, FileNotFoundError, ConnectionRefusedError, BlockingIOError) as error:
+                if isinstance(error, CheckpointError) and not isinstance(error, Lost):
+                    raise
+                reason = error.strerror or str(error)
+                self.close()
+                if time.monotonic() > deadline:
+                    raise self._unreachable(reason) from None
+            except OSError as error:
+                raise error if isinstance(error, CheckpointError) else self._unreachable(error.strerror) from None
+            time.sleep(0.05)
+
+    def _unreachable(self, reason: str | None) -> DaemonError:
+        return DaemonError(
+            f"Could not attach to a sidecar at {self._address}: {reason}\n"
+            "Start one with `streamckpt-daemon serve --socket PATH`, as this user or with --allow-user. "
+            "Or pass daemon=False."
+        )
+
+    def _open(self, link: Link) -> None:
+        storage, run, token = self._runtime.storage, self._runtime.run, probe.new_token()
+        access, self._access = run(access_to(storage)), None
+        opening = messages.Open(
+            *(os.fsencode(storage.url), Raw(access.options), ambient(storage.url), access.place, storage.timeout),
+            *(self._token, token, self._rank, self._size, self._retain),
+        )
+        link.ask(opening, messages.Done, min(_OPEN_SECONDS, storage.timeout))
+        found = run(probe.is_there(storage, token))
+        link.ask(messages.Probed(), messages.Done, min(_OPEN_SECONDS, storage.timeout))
+        if not found:
+            raise DaemonError(
+                f"The sidecar at {self._address} wrote a file to {storage.show()}, but it is not there.\n"
+                "Mount the same volume at the same path in the sidecar's container, or pass daemon=False."
+            )
+        self._access = access
+
+    def refresh(self) -> None:
+        """Between saves: attaches again if a sidecar is back, and passes on credentials that were renewed."""
+        try:
+            if self._link is not None and (self._link.lost or self._link.leaving):
+                self._warn(self._link.lost or "it is shutting down", "Saves are written by a thread of this process")
+                self.close()
+            if self._link is None:
+                self._link = reach(self._address, self._patience)
+                self._link.greeted.wait(_KNOCK_SECONDS)  # If it hangs, later saves look again without waiting.
+            link = self._link
+            usable = link.greeted.is_set() and not link.leaving
+            if usable and (self._access is None or self._access != self._runtime.run(access_to(self._runtime.storage))):
+                self._open(link)
+                if self._warned:
+                    log.info("attached to the sidecar at %s again", self._address)
+                self._warned = False
+        except (OSError, CheckpointError) as error:
+            self._warn(printable(str(error).partition("\n")[0]), "Saves are written by a thread of this process")
+            self.close()
+
+    def _warn(self, reason: str, consequence: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn_in_background(
+                f"Lost the sidecar at {self._address}: {reason.rstrip('.')}. {consequence}, until a sidecar is back."
+            )
+
+    def _tell(self, message: object) -> None:
+        if self._link is not None and self._access is not None:
+            self._link.tell(message)
+
+    def _ask(self, message: object, kind: type[T]) -> tuple[T, list[Descriptor]] | None:
+        """None if the sidecar is lost, which the next save deals with."""
+        if self._link is not None and self._access is not None:
+            with contextlib.suppress(CheckpointError):
+                return self._link.ask(message, kind)
+        return None
+
+    def neighbours(self) -> list[messages.RankStatus]:
+        """The ranks of other jobs on this run that the sidecar serves, or has outlived."""
+        answer = self._ask(messages.Inquire(), messages.Report)
+        place = self._access and self._access.place
+        return [each for each in answer[0].ranks if each.place == place and each.token != self._token] if answer else []
+
+    def borrow(self) -> dict[int, Descriptor]:
+        answer = self._ask(messages.Borrow(), messages.Lent)
+        return dict(zip(answer[0].ranks, answer[1], strict=False)) if answer else {}
+
+    def release(self, *, everything: bool) -> None:
+        self._ask(messages.Release(everything), messages.Done)
+
+    def expect(self, attempt: Attempt) -> None:
+        self._tell(messages.Expect(attempt))
+
+    def drop(self, verdict: messages.Verdict) -> None:
+        self._tell(verdict)
+
+    def begin(self, snapshot: Staged, task: WriteTask, whole: CommitTask) -> Oversee | None:
+        """Hands over a save that is about to be staged. Returns what sees it through, or None if not attached."""
+        link = self._link
+        if link is None or self._access is None:
+            return None
+        verdict = link.verdict(task.attempt)
+        if self._adopted is not task.stream:
+            assert snapshot.arena.descriptor is not None
+            catalog = _NO_CATALOG if task.rank else whole.catalog
+            link.tell(messages.Adopt(task.stream, catalog), [snapshot.arena.descriptor])
+            self._adopted = task.stream
+        bare = replace(task, stream=Stream([], [], [])), replace(whole, catalog=_NO_CATALOG)
+        link.tell(messages.Begin(*bare, snapshot.generation))
+        return functools.partial(self._oversee, verdict, snapshot, task, whole)
+
+    def staged(self) -> None:
+        self._tell(messages.Staged())
+
+    async def _oversee(
+        self,
+        pending: Future[messages.Verdict],
+        snapshot: Staged,
+        task: WriteTask,
+        whole: CommitTask,
+        staged: Future[None],
+    ) -> MetaHead:
+        try:
+            await asyncio.shield(asyncio.wrap_future(staged))
+            verdict = await asyncio.wrap_future(pending)
+        except Lost as error:
+            self._warn(str(error), f"A thread of this process finishes step {task.attempt.step} and writes later saves")
+        except Exception as error:  # Staging failed, which the engine records below.
+            self.drop(messages.Verdict(task.attempt, None, Failure.of(error, task.rank)))
+        else:
+            if verdict.head is not None:
+                return verdict.head
+            assert verdict.failure is not None
+            raise verdict.failure.error("" if verdict.failure.rank == task.rank else None)
+        finally:
+            pending.cancel()
+        snapshot.arena.recall(snapshot.generation)
+        runtime = self._runtime
+        return await engine.save(runtime.storage, runtime.pool, snapshot, staged, task, whole, again=True)
+
+    def close(self) -> None:
+        link, self._link, self._access, self._adopted = self._link, None, None, None
+        if link is not None:
+            link.close()

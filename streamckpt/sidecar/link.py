@@ -1,0 +1,126 @@
+"""One live connection to a sidecar. A thread takes in its answers, and notices when they stop."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+from ..engine.arena import Descriptor
+from ..format.errors import CheckpointError, DaemonError
+from ..format.records import Attempt
+from .connection import Connection
+from .messages import Bye, Hello, Refused, Verdict, Welcome
+
+T = TypeVar("T")
+
+
+class Lost(DaemonError):
+    """The sidecar has died or hangs."""
+
+
+class Link:
+    def __init__(self, connection: Connection) -> None:
+        self.lost: str | None = None  # Why it is of no more use.
+        self.leaving = False
+        self.greeted = threading.Event()  # Also set when it is lost.
+        self._connection = connection
+        self._replies: queue.SimpleQueue[tuple[Any, list[Descriptor]]] = queue.SimpleQueue()
+        self._awaited: tuple[Attempt, Future[Verdict]] | None = None
+        self._thread = threading.Thread(target=self._listen, name="streamckpt-link", daemon=True)
+        self._thread.start()
+        with contextlib.suppress(OSError):  # If it has hung up, the thread reads why.
+            connection.send(Hello())
+
+    def tell(self, message: object, descriptors: Sequence[Descriptor] = ()) -> None:
+        """Once this returns, the message arrives even if this process is killed. If it cannot, the link is lost."""
+        if self.lost is None:
+            try:
+                self._connection.send(message, descriptors)
+            except BaseException as error:
+                self._lose(error)
+                if not isinstance(error, OSError):
+                    raise
+
+    def ask(self, message: object, kind: type[T], seconds: float = 0) -> tuple[T, list[Descriptor]]:
+        """`seconds` is what the work may take."""
+        self.tell(message)
+        seconds += self._connection.patience
+        try:
+            reply, descriptors = self._replies.get(self.lost is None, seconds)
+        except queue.Empty:
+            self._lose(TimeoutError(f"it did not answer for {seconds:g} s"))
+            raise Lost(self.lost) from None
+        except BaseException as error:  # The reply would be taken for the next question's.
+            self._lose(error)
+            raise
+        if isinstance(reply, CheckpointError):
+            raise reply
+        if not isinstance(reply, kind):
+            self._lose(DaemonError("it gave the wrong answer"))
+            raise Lost(self.lost)
+        return reply, descriptors
+
+    def verdict(self, attempt: Attempt) -> Future[Verdict]:
+        """It fails with `Lost` if the sidecar stops answering first."""
+        future: Future[Verdict] = Future()
+        self._awaited = attempt, future
+        if self.lost is not None:
+            self._lose(None)
+        return future
+
+    def _listen(self) -> None:
+        connection, asked = self._connection, None
+        try:
+            while True:
+                if connection.has_input(min(1.0, connection.patience / 4)):
+                    self._take(*connection.receive())
+                    asked = None
+                elif self._awaited is None or self._awaited[1].done():
+                    asked = None
+                elif asked is None:
+                    asked = time.monotonic()
+                    self.tell(Hello())
+                elif time.monotonic() - asked > connection.patience:
+                    raise TimeoutError(f"it did not answer for {connection.patience:g} s")
+        except (CheckpointError, OSError, EOFError) as error:
+            if isinstance(error, CheckpointError):
+                self._replies.put((error, []))
+            self._lose(error)
+
+    def _take(self, message: object, descriptors: list[Descriptor]) -> None:
+        if isinstance(message, Welcome):
+            self.leaving = message.leaving
+            self.greeted.set()
+        elif isinstance(message, Refused):
+            refusal = message.failure.error()
+            raise type(refusal)(f"In the sidecar: {message.failure.message}")
+        elif not isinstance(message, Verdict):
+            self._replies.put((message, descriptors))
+        elif (awaited := self._awaited) and awaited[0] == message.attempt:
+            with contextlib.suppress(InvalidStateError):
+                awaited[1].set_result(message)
+
+    def _lose(self, error: BaseException | None) -> None:
+        # The socket stays open: the sidecar would take its end for the trainer's death, and fail the save.
+        if self.lost is None:
+            told = isinstance(error, CheckpointError | TimeoutError)
+            self.lost = str(error).partition("\n")[0] if told else "it has gone"
+        self._replies.put((None, []))
+        self.greeted.set()
+        if awaited := self._awaited:
+            with contextlib.suppress(InvalidStateError):
+                awaited[1].set_exception(Lost(self.lost))
+
+    def close(self) -> None:
+        """A save that is staged goes on in the sidecar."""
+        self._awaited, self._connection.patience = None, 0
+        with contextlib.suppress(OSError):
+            self._connection.send(Bye())
+        self._connection.stop_listening()
+        self._thread.join()
+        self._connection.close()
