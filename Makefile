@@ -9,7 +9,7 @@ demo: .venv/demo-ready
 	$(BIN)/streamckpt demo $(URL)
 
 test: .venv/dev-ready
-	$(BIN)/pytest -n 2 -q $(ARGS)
+	$(BIN)/pytest -n 3 -q $(ARGS)
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -20,6 +20,8 @@ lint: .venv/dev-ready
 bench: .venv/dev-ready
 	$(BIN)/python bench/first_targets.py
 	$(BIN)/python bench/merge_memory.py
+	$(BIN)/python -m bench.sidecar
+	$(BIN)/python -m bench.soak
 
 .venv/torch-ready:
 	$(PYTHON) -m venv .venv

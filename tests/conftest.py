@@ -1,17 +1,23 @@
+import contextlib
+import gc
 import os
 import secrets
+import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import mockfs, s3server
+from streamckpt.sidecar import launch
+from tests.support import mockfs, s3server, sidecars
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "STREAMCKPT_"))]:
     del os.environ[name]
 os.environ.update(s3server.ENVIRONMENT, OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 
@@ -19,6 +25,55 @@ os.environ.update(s3server.ENVIRONMENT, OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1",
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk all of torch.
+
+
+def pytest_generate_tests(metafunc):
+    if "mode" in metafunc.fixturenames:
+        modes = ["thread"] if metafunc.definition.get_closest_marker("thread_only") else ["thread", "sidecar"]
+        metafunc.parametrize("mode", modes, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def common_sidecar():
+    with sidecars.sidecar() as made:
+        yield made.start("--retain-memory", "200MB")
+
+
+@pytest.fixture
+def mode(request, monkeypatch):
+    """Who writes the saves of a test, which needs to know nothing of it."""
+    with contextlib.ExitStack() as stack:
+        if request.param == "sidecar" and request.node.get_closest_marker("hooks_storage"):
+            monkeypatch.setenv(sidecars.EMBEDDED, "1")
+            monkeypatch.setenv("STREAMCKPT_DAEMON", stack.enter_context(sidecars.embedded()))
+        elif request.param == "sidecar":
+            monkeypatch.setenv("STREAMCKPT_DAEMON", request.getfixturevalue("common_sidecar").socket)
+        yield request.param
+
+
+@pytest.fixture
+def new_sidecar():
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(sidecars.sidecar())
+
+
+@pytest.fixture
+def runtime_folder(monkeypatch):
+    """Where daemon=True looks, so that it finds no sidecar but the test's own."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
+        yield Path(folder)
+        if left := sidecars.status(launch.own_address().path):
+            os.kill(left["pid"], signal.SIGKILL)
+
+
+@pytest.fixture
+def sidecar(new_sidecar):
+    return new_sidecar().start()
 
 
 @pytest.fixture(scope="session")

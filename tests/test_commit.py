@@ -15,6 +15,8 @@ from tests.support.faults import disk_full, intercept, stalled_writer
 from tests.support.formats import read_json
 from tests.support.ranks import Died, on_ranks
 
+pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
+
 
 def version(number):
     return {"tensor": counting(1000, start=number), "number": number}

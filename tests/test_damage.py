@@ -14,6 +14,8 @@ from tests.support.compare import assert_same, counting, files_of
 from tests.support.faults import flip
 from tests.support.formats import read_json, write_json
 
+pytestmark = pytest.mark.usefixtures("mode")
+
 
 def version(number):
     torch.manual_seed(number)

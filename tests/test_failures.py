@@ -20,6 +20,9 @@ from tests.support import mockfs
 from tests.support.compare import assert_same, counting
 from tests.support.faults import disk_full, flip, intercept, stalled_writer
 from tests.support.ranks import on_ranks, passes_on_ranks, run_script
+from tests.support.sidecars import until
+
+pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
 
 
 def on_rank(rank, context):
@@ -65,6 +68,7 @@ def _throttled(run):
         ckpt.save(3)
 
 
+@pytest.mark.thread_only
 def test_a_brief_fault_is_retried_and_a_lasting_one_reaches_all_ranks(run):
     passes_on_ranks(3, _throttled, run)
     assert steps(run) == [1, 3]
@@ -136,8 +140,8 @@ def _dies_before_its_receipt(run):
         if call == "put" and key.endswith("rank-00001.json"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with intercept(hook), Checkpointer(run, {}) as ckpt:
-        ckpt._job().runtime.storage.timeout = 2
+    dist.barrier()
+    with intercept(hook), Checkpointer(run, {}, timeout=4) as ckpt:
         with pytest.raises(CheckpointTimeoutError, match="rank 1 did not finish writing"):
             ckpt.save(1).wait()
         with pytest.raises(CheckpointTimeoutError, match="rank 1 did not answer"):
@@ -258,7 +262,7 @@ def test_leaving_raises_a_failure_and_never_masks_the_loops_own(run):
         ckpt.save(1)
         raise KeyError
     assert "No space" in raised.value.__notes__[0]
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("streamckpt-")]
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("streamckpt-")])
 
 
 SCRIPT = """
@@ -288,6 +292,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.thread_only
 def test_a_script_that_just_ends_finishes_its_save(disk_or_s3):
     ended = run_script(SCRIPT, disk_or_s3, "end", False)
     assert (ended.returncode, ended.stderr) == (0, "")
@@ -295,6 +300,7 @@ def test_a_script_that_just_ends_finishes_its_save(disk_or_s3):
 
 
 @pytest.mark.parametrize("how", ["end", "exit"])
+@pytest.mark.thread_only
 def test_a_script_that_ends_with_a_failed_save_exits_non_zero(run, how):
     ended = run_script(SCRIPT, run, how, True)
     assert ended.returncode == 1 and "No space left" in ended.stderr and ended.stdout == "the handlers ran\n"

@@ -13,6 +13,8 @@ from streamckpt import Checkpointer
 from tests.support import models
 from tests.support.ranks import passes_on_ranks
 
+pytestmark = pytest.mark.usefixtures("mode")
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 TOTAL = 11  # An epoch has 4 batches.
 

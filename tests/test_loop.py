@@ -12,6 +12,8 @@ from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.faults import stalled_writer
 
+pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
+
 
 def saved_steps(run):
     return [checkpoint.step for checkpoint in streamckpt.checkpoints(run)]
@@ -139,8 +141,10 @@ def test_one_line_for_each_commit_and_each_resume(run, caplog):
     for total in (1, 2):
         with Checkpointer(run, {"a": torch.ones(1000)}) as ckpt:
             list(ckpt.steps(total))
-    form = r"(\w+ step \d): 4.0 kB raw, [\d.]+ kB stored, stall \d+ ms, took [\d.]+ s"
-    found = [re.fullmatch(form, message)[1] for message in caplog.messages]
+    form = (
+        r"(\w+ step \d): 4.0 kB raw, [\d.]+ kB stored, stall \d+ ms, took [\d.]+ s(; 100% from the sidecar's memory)?"
+    )
+    found = [re.fullmatch(form, line.message)[1] for line in caplog.records if "_daemon" not in line.pathname]
     assert found == ["committed step 1", "resumed step 1", "committed step 2"]
 
 

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.ranks import on_ranks
 
+pytestmark = pytest.mark.usefixtures("mode")
+
 NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS Muon NAdam RAdam RMSprop Rprop"
 OPTIMIZERS = {name: getattr(optim, name) for name in NAMES.split()} | {
     "SGD": partial(optim.SGD, lr=0.1, momentum=0.9),

@@ -18,6 +18,8 @@ from tests.support.faults import data_reads, flip
 from tests.support.formats import read_json
 from tests.support.ranks import passes_on_ranks
 
+pytestmark = pytest.mark.usefixtures("mode")
+
 
 def own_state(rank):
     order = dict.fromkeys(sorted("abc", reverse=bool(rank % 2)), rank)

@@ -16,6 +16,8 @@ from tests.support.compare import assert_same, counting
 from tests.support.faults import stalled_writer
 from tests.support.ranks import passes_on_ranks
 
+pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
+
 OVERLAPS = ["none", "optimizer", "all"]
 
 
@@ -200,6 +202,7 @@ def test_the_arena_is_reused_only_after_the_writer(run, monkeypatch, make_device
     save_twice_over_a_slow_writer(run, monkeypatch, make_device("compute"))
 
 
+@pytest.mark.thread_only
 def test_without_that_fence_a_late_writer_still_commits_nothing(run, monkeypatch):
     monkeypatch.setattr(saving.Job, "settle", lambda self: None)
     with pytest.raises(streamckpt.CheckpointError, match="replaced before it was written"):

@@ -191,7 +191,7 @@ def _job(wrappers, url, die_in):
 
 
 @pytest.mark.parametrize("wrappers", ["ddp", "fsdp2"])
-def test_a_killed_job_resumes_bit_for_bit(disk_or_s3, wrappers):
+def test_a_killed_job_resumes_bit_for_bit(disk_or_s3, wrappers, mode):
     assert on_ranks(2, _job, wrappers, disk_or_s3, 9) == [-signal.SIGKILL] * 2
     resumed, unbroken = (passes_on_ranks(2, _job, wrappers, url, None) for url in (disk_or_s3, None))
     assert resumed[0][1] in (6, 9)  # The save of step 9 had only just begun.

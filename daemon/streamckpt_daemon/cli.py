@@ -112,6 +112,7 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
     limits.lower_priority(nice)
+    limits.use_one_heap()
     _forget_own_credentials()
     server = Server(chosen)
 

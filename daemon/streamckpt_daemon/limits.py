@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
+import gc
 import os
 import threading
 import time
@@ -11,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamckpt.format.errors import UsageError
+
+_libc = ctypes.CDLL(None)
+_M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,18 @@ def lower_priority(nice: int) -> None:
     if os.getsid(0) == os.getpid():
         with contextlib.suppress(OSError):
             Path("/proc/self/autogroup").write_text(str(nice))
+
+
+def use_one_heap() -> None:
+    """glibc would give each thread its own, and cannot trim those."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def give_back_memory() -> None:
+    gc.collect()  # An idle process allocates too little to set it off.
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 class Throttle:

@@ -125,7 +125,7 @@ class Rank:
             try:
                 error = None if work.cancelled() else work.exception()
                 # If the trainer has taken the save back, the outcome is its own.
-                if not work.cancelled() and (error is None or snapshot.is_current()):
+                if not work.cancelled() and (error is None or arena.recalled != save.generation):
                     failure = Failure.of(error, self.number) if error else None
                     verdict = messages.Verdict(save.attempt, None if error else work.result(), failure)
                     self._record(save, verdict.head, failure)
@@ -178,6 +178,7 @@ class Rank:
             *(self.run, self.place, self.token, self.number, self._world_size, self.attached),
             save.attempt if save else None,
             *(self.phase, time.monotonic() - save.began if save else 0.0, descriptor.size if descriptor else 0),
+            self.retained_at is not None,
         )
 
     def outlive(self, *, died: bool) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import threading
 import time
 from collections.abc import Callable
@@ -11,10 +9,8 @@ from collections.abc import Callable
 from streamckpt.engine.arena import Descriptor
 from streamckpt.sidecar.messages import MAX_DESCRIPTORS
 
-from .limits import Limits
+from .limits import Limits, give_back_memory
 from .rank import Rank
-
-_libc = ctypes.CDLL(None)
 
 
 class Registry:
@@ -41,10 +37,7 @@ class Registry:
             else:
                 rank.descriptor = None
                 self._ranks.remove(rank)
-        # An idle process allocates too little to set off the collector, and glibc keeps what threads have freed.
-        gc.collect()
-        if hasattr(_libc, "malloc_trim"):
-            _libc.malloc_trim(0)
+        give_back_memory()
 
     def _drop(self, chosen: Callable[[Rank], bool]) -> None:
         with self._lock:

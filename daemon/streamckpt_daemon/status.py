@@ -14,7 +14,7 @@ from streamckpt.sidecar.messages import RankStatus, Report
 
 
 def memory_of(report: Report) -> dict[str, int]:
-    retained = sum(rank.arena_bytes for rank in report.ranks if not rank.attached and rank.phase == "idle")
+    retained = sum(rank.arena_bytes for rank in report.ranks if rank.retained)
     return {"in_use_bytes": sum(rank.arena_bytes for rank in report.ranks) - retained, "retained_bytes": retained}
 
 

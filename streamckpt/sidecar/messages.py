@@ -134,6 +134,7 @@ class RankStatus(Struct, frozen=True):
     phase: Phase
     seconds: float  # Since that began.
     arena_bytes: int
+    retained: bool
 
 
 class FailureStatus(Struct, frozen=True):

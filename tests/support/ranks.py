@@ -1,8 +1,8 @@
-"""Real processes as gloo ranks. They fork from a server that has torch loaded, so each starts in milliseconds."""
+"""Real processes as gloo ranks."""
 
+import contextlib
 import datetime
 import io
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -18,18 +18,14 @@ import torch.distributed as dist
 
 import streamckpt
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.optim"),
-        *("streamckpt.checkpointer", "streamckpt.merging", "streamckpt.live_model", "s3fs", "boto3", "pytest"),
-        *("hypothesis", "tests.support.mockfs"),
-    ]
-)
-_PATIENCE = 200
+from . import sidecars
+from .forks import CONTEXT
+
+_PATIENCE = 120
 
 
 def _rank(rank, size, port, environment, pipe, work, arguments):
+    os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -38,7 +34,10 @@ def _rank(rank, size, port, environment, pipe, work, arguments):
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=90))
     try:
-        outcome = (work(*arguments), None)
+        with contextlib.ExitStack() as stack:
+            if sidecars.EMBEDDED in environment:  # Each rank is a node of its own.
+                os.environ["STREAMCKPT_DAEMON"] = stack.enter_context(sidecars.embedded())
+            outcome = (work(*arguments), None)
     except BaseException:
         outcome = (None, traceback.format_exc())
     buffer = io.BytesIO()

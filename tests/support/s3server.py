@@ -1,6 +1,7 @@
 """A real S3 server on loopback: SeaweedFS if `weed` is on the PATH, and moto's otherwise."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -15,6 +16,7 @@ import botocore.config
 import botocore.exceptions
 
 BUCKET = "runs"
+SECOND_USER = ("second", "secondsecret")
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "testsecret",
@@ -53,10 +55,17 @@ def _free_ports(count):
 def _command(folder, ports):
     if not shutil.which("weed"):
         return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(ports[0])]
+    users = [(ENVIRONMENT["AWS_ACCESS_KEY_ID"], ENVIRONMENT["AWS_SECRET_ACCESS_KEY"]), SECOND_USER]
+    identities = [
+        {"name": k, "credentials": [{"accessKey": k, "secretKey": s}], "actions": ["Admin"]} for k, s in users
+    ]
+    with open(f"{folder}/users.json", "w") as file:
+        json.dump({"identities": identities}, file)
     return [
         *("weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=100", "-volume.preStopSeconds=0"),
-        *("-s3", "-s3.port.iceberg=0", f"-filer.localSocket={folder}/f.sock", f"-s3.localSocket={folder}/s.sock"),
+        *("-s3", f"-s3.config={folder}/users.json"),
+        *("-s3.port.iceberg=0", f"-filer.localSocket={folder}/f.sock", f"-s3.localSocket={folder}/s.sock"),
         *(f"-{name}.port={port}" for name, port in zip(("s3", "master", "volume", "filer"), ports, strict=True)),
     ]
 
