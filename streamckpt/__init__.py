@@ -30,7 +30,7 @@ from .format.errors import (
 
 if TYPE_CHECKING:
     from .checkpointer import Checkpointer
-    from .handle import SaveHandle, SaveStats
+    from .job.handle import SaveHandle, SaveStats
     from .listing import Checkpoint, checkpoints, verify
     from .live_model import full_state_dict, load_full_state_dict, static_model
     from .loading import Restored, load
@@ -46,8 +46,8 @@ _HOMES = {
     "Layout": "state.layout",
     "Parts": "state.tree",
     "Restored": "loading",
-    "SaveHandle": "handle",
-    "SaveStats": "handle",
+    "SaveHandle": "job.handle",
+    "SaveStats": "job.handle",
     "checkpoints": "listing",
     "full_state_dict": "live_model",
     "load": "loading",

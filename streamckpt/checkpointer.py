@@ -7,31 +7,41 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from . import shutdown
+from .engine.retention import KeepBest, Retention
 from .engine.run import check_step
 from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import UsageError, one_of, warn
 from .format.names import Patterns
+from .format.records import MetaHead
 from .format.text import some
-from .handle import SaveHandle, log_line
+from .job.handle import SaveHandle, log_line
+from .job.job import Compression, Job, Settings
+from .job.schedule import Every, Schedule
+from .job.signals import Guard, Signals, check_signals
+from .listing import Checkpoint, describe
 from .loading import Names
-from .saving import Compression, Job
 from .sidecar.launch import Daemon, address_of
-from .state import restore
 from .state.capture import Overlap, Selection
 from .state.choice import Choice, OnResize
 from .state.live import Layouts, check_state
 from .state.loaders import Feed, Position
 from .state.metrics import MetricsLike, keep_metrics
-from .state.ranks import Group, Ranks
+from .state.ranks import Group
 from .state.saved import Rename
 from .state.tree import generators_in
-from .storage import StorageOptions, Url, pinned
+from .storage import Storage, StorageOptions, Url, pinned
 
 T = TypeVar("T")
 log = logging.getLogger("streamckpt")
+
+
+def _told_of_checkpoints(on_commit: Callable[[Checkpoint], object]) -> Callable[[Storage, MetaHead], object]:
+    if not callable(on_commit):
+        raise UsageError(f"on_commit is a function that takes a Checkpoint, not {on_commit!r:.80}.")
+    return lambda storage, head: on_commit(describe(storage, head.attempt.step_folder, head))
 
 
 class Checkpointer:
@@ -47,37 +57,46 @@ class Checkpointer:
         url: Url,
         state: Mapping[Any, Any],
         *,
-        every: int | None = None,
+        every: Every = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: KeepBest = None,
         daemon: Daemon = None,
         overlap: Overlap = "optimizer",
         compression: Compression = "auto",
+        incremental: bool = False,
         layouts: Layouts = None,
         per_rank: Names = None,
         exclude: Names = None,
         trainable_only: bool = False,
         on_resize: OnResize = "raise",
+        signals: Signals = None,
         overwrite: bool = False,
+        on_commit: Callable[[Checkpoint], object] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         group: Group = None,
         storage_options: StorageOptions = None,
     ) -> None:
         check_state(state)
         self._state = state
-        self._every = None if every is None else check_step(every, "every", 1)
         self._on_resize = one_of("on_resize", on_resize, OnResize)
         self._selection = Selection(
             overlap, layouts, Patterns(per_rank, "per_rank"), Patterns(exclude, "exclude"), trainable_only
         )
-        compress = one_of("compression", compression, Compression) == "auto"
-        url, address = pinned(url), address_of(daemon)
-        self._make_job: Callable[[], Job] | None = lambda: Job(
-            ranks := Ranks(group, timeout),
-            ranks.open("entering", url, storage_options),
-            self._selection,
-            compress=compress,
+        self._schedule = Schedule(every)
+        self._signals, self._signals_asked = check_signals(signals), signals is not None
+        self._settings: Settings | None = Settings(  # None once it has been left.
+            url=pinned(url),
+            storage_options=storage_options,
+            group=group,
+            timeout=timeout,
+            selection=self._selection,
+            address=address_of(daemon),
+            compress=one_of("compression", compression, Compression) == "auto",
+            incremental=one_of("incremental", incremental, Literal[True, False]),
             overwrite=overwrite,
-            blocking=False,
-            address=address,
+            retention=Retention.of(keep, keep_every, keep_best),
+            on_commit=None if on_commit is None else _told_of_checkpoints(on_commit),
         )
         self._opened: Job | None = None
         self._completed: int | None = None  # None until this job has resumed or saved.
@@ -94,10 +113,12 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._make_job = None
+        self._settings = None
         job = self._opened
         if job is None or job.process != os.getpid():  # A forked child has none of the threads.
             return
+        if isinstance(error, Exception) and self._guard.received:  # The signal may end the process before it is shown.
+            log.error("the loop raised while a signal was held back", exc_info=error)
         if error is not None and not isinstance(error, Exception):
             # sys.exit(0) must not hide a failed save, so this one is left to the end of the process.
             return self._close(leave_failure=True)
@@ -116,32 +137,45 @@ class Checkpointer:
 
     def _job(self) -> Job:
         if self._opened is None:
-            if self._make_job is None:
+            if (settings := self._settings) is None:
                 raise UsageError("This Checkpointer has been left, or its process is ending.\nMake a new one.")
-            job = self._make_job()
+            job = Job(settings)
             try:
                 job.enter()
                 job.note_trained(self._state, "entering")
+                self._guard = Guard(
+                    self._signals, asked=self._signals_asked, timeout=settings.timeout, busy=job.is_busy
+                )
             except BaseException:
                 job.close()
                 raise
             self._opened = job
+            self._schedule.restart()
             shutdown.register(self, self._close)
         return self._opened
 
     def _close(self, *, leave_failure: bool = False) -> None:
-        job, self._opened, self._feed, self._make_job = self._opened, None, None, None
+        job, self._opened, self._feed, self._settings = self._opened, None, None, None
         shutdown.unregister(self)
         assert job is not None
+        guard = self._guard
         try:
+            guard.saving = True  # A signal waits for the pending save, however long that takes.
             if leave_failure and (pending := job.pending):
                 pending._settle()
-                if pending._has_unreported_failure():
+                if job.poll():
                     shutdown.register(pending, pending.wait)
             else:
                 job.settle()
+        except Exception as failure:
+            if guard.received:
+                log.error("a save failed while a signal was held back: %s", failure)
+            raise
         finally:
-            job.close()
+            try:
+                job.close()
+            finally:
+                guard.close()
 
     def resume(
         self,
@@ -163,16 +197,11 @@ class Checkpointer:
         layouts = self._selection.layouts if layouts is None else layouts
         choice = Choice(Patterns(only, "only"), excluded, rename, layouts, strict, cast, on_resize or self._on_resize)
         job = self._job()
-        job.ranks.agree(f"resume(step={step})", job.settle)
-        job.catch_up(f"resume(step={step})")
-        outcome = restore.in_place(
-            job.runtime, job.ranks, self._state, step, choice, resuming=True, arenas=job.borrow()
-        )
+        outcome = job.resume(self._state, step, choice)
+        self._schedule.restart()
         if outcome is None:
             self._completed = self._completed or 0
             return 0
-        job.resumed_from(outcome.head.attempt)
-        self._selection.trained |= outcome.stored
         self._completed = outcome.head.attempt.step
         self._feed, self._resumed_position = None, outcome.position
         if job.ranks.rank == 0:
@@ -185,14 +214,12 @@ class Checkpointer:
     def save(self, step: int, metrics: MetricsLike = None) -> SaveHandle:
         """Starts a save of the state as it is now, after `step` completed steps."""
         self._refuse_in_loop("save", "Call request_save() instead. After a break, close() an iterator that you kept.")
-        return self._save(check_step(step), metrics)
+        return self._save(check_step(step), metrics, False)
 
     def maybe_save(self, step: int, metrics: MetricsLike = None) -> SaveHandle | None:
-        """Saves if `step` is a multiple of `every`, or if a rank has requested it."""
+        """Saves if it is due by `every`, or if a rank has requested it or got one of `signals`."""
         self._refuse_in_loop("maybe_save", "The loop saves when due by itself.")
-        step = check_step(step)
-        due, stop = self._boundary(step)
-        return self._save(step, metrics) if due or stop else None
+        return self._end_step(check_step(step), metrics)[0]
 
     def wait(self) -> None:
         """Returns when all saves are committed, and raises if one failed."""
@@ -252,50 +279,63 @@ class Checkpointer:
     def _begin(self) -> int:
         if earlier := self._loop and self._loop():
             earlier.close()
-        return self.resume() if self._completed is None else self._completed
+        start = self.resume() if self._completed is None else self._completed
+        self._job()
+        self._guard.arm()
+        return start
 
     def _watch(self, loop: Generator[T, None, None]) -> Iterator[T]:
         self._loop = weakref.ref(loop)  # Weak, so that a break still closes it.
         return loop
 
     def _run(self, start: int, total: int, item: Callable[[int], T]) -> Generator[T, None, None]:
-        for step in range(start, total):
-            value = item(step)
-            self._in_step, self._left_early, self._metrics = True, True, {}
-            try:
-                yield value
-            finally:
-                self._in_step = False
-            del value
-            self._completed, self._left_early = step + 1, False
-            due, stop = self._boundary(step + 1)
-            if due or stop or step + 1 == total:
-                self._save(step + 1, self._metrics)
-            if stop:
-                return
+        self._guard.driving = True
+        try:
+            for step in range(start, total):
+                value = item(step)
+                self._in_step, self._left_early, self._metrics = True, True, {}
+                try:
+                    yield value
+                finally:
+                    self._in_step = False
+                del value
+                self._completed, self._left_early = step + 1, False
+                if self._end_step(step + 1, self._metrics, last=step + 1 == total)[1]:
+                    return
+        finally:
+            self._guard.driving = False
 
-    def _boundary(self, step: int) -> tuple[bool, bool]:
-        """Whether to save, and whether to stop. Raises on all ranks if a save has failed on one."""
-        job, call = self._job(), f"the end of step {step}"
+    def _end_step(self, step: int, metrics: MetricsLike, *, last: bool = False) -> tuple[SaveHandle | None, bool]:
+        """Saves if any rank wants that, and returns whether one wants to stop. Raises on all if a save has failed."""
+        job, call, guard = self._job(), f"the end of step {step}", self._guard
         save, stop = self._save_requested, self._stop_requested
         # Only what was read is cleared, since a signal handler may make a request at any moment.
         if save:
             self._save_requested = False
         if stop:
             self._stop_requested = False
-        own = (save or self._is_due(step), stop, job.has_failed())
-        save, stop, failed = map(any, zip(*job.ranks.agree(call, lambda: own, tuple[bool, bool, bool]), strict=True))
+        guard.note_step()
+        due = save or (self._schedule.is_due(step) and step != job.saved_step())
+        wishes = job.ranks.agree(call, lambda: (due, stop, job.poll(), guard.received), tuple[bool, bool, bool, int])
+        save, stop, failed, signalled = map(max, zip(*set(wishes), strict=True))
         if failed:
             job.ranks.agree(call, job.settle)
-        return save, stop
+        if not signalled:
+            return self._save(step, metrics, last or stop) if save or stop or last else None, stop
+        guard.saving = True
+        try:
+            handle = self._save(step, metrics, True)
+            job.ranks.agree(call, job.settle)  # No rank goes before all know of the commit.
+        finally:
+            guard.saving = False
+        guard.act(guard.received or signalled)
+        return handle, stop
 
-    def _is_due(self, step: int) -> bool:
-        return self._every is not None and step > 0 and step % self._every == 0 and step != self._job().saved_step()
-
-    def _save(self, step: int, metrics: MetricsLike) -> SaveHandle:
+    def _save(self, step: int, metrics: MetricsLike, last: bool) -> SaveHandle:
         position = self._feed.position if self._feed else lambda: self._resumed_position
-        handle = self._job().save(self._state, step, metrics, position)
+        handle = self._job().save(self._state, step, metrics, position, last=last)
         self._completed = step
+        self._schedule.restart()
         return handle
 
     def _refuse_in_loop(self, call: str, remedy: str) -> None:

@@ -24,11 +24,12 @@ class Checkpoint:
     time: datetime.datetime
     world_size: int
     raw_bytes: int  # Of its tensors.
-    stored_bytes: int  # Of its data files and receipts.
+    stored_bytes: int  # Of the data files and receipts that its save wrote.
+    referenced_bytes: int  # What an incremental one uses of earlier saves' files.
     metrics: dict[str, float | str]
 
 
-def _describe(storage: Storage, folder: str, head: MetaHead) -> Checkpoint:
+def describe(storage: Storage, folder: str, head: MetaHead) -> Checkpoint:
     with blaming(storage, join(folder, META)):
         metrics = {name: PLAIN.loads(value) for name, value in head.metrics.items()}
     return Checkpoint(
@@ -38,6 +39,7 @@ def _describe(storage: Storage, folder: str, head: MetaHead) -> Checkpoint:
         world_size=head.world_size,
         raw_bytes=head.raw_bytes,
         stored_bytes=head.stored_bytes,
+        referenced_bytes=head.referenced_bytes,
         metrics=metrics,
     )
 
@@ -49,7 +51,7 @@ def checkpoints(url: Url, *, storage_options: StorageOptions = None) -> list[Che
     listing.latest()
     for unreadable in listing.unreadable:
         warn(f"Step {unreadable.step} is not listed. {str(unreadable.error).splitlines()[0]}")
-    return [_describe(runtime.storage, commit.folder, commit.head) for commit in listing.commits]
+    return [describe(runtime.storage, commit.folder, commit.head) for commit in listing.commits]
 
 
 def open_checkpoint(runtime: Runtime, step: int | None) -> Reader:
@@ -62,4 +64,4 @@ def verify(url: Url, step: int | None = None, *, storage_options: StorageOptions
     with Runtime(url, storage_options) as runtime:
         reader = open_checkpoint(runtime, step)
         runtime.run(reader.verify(runtime.pool))
-    return _describe(runtime.storage, reader.folder, reader.head)
+    return describe(runtime.storage, reader.folder, reader.head)

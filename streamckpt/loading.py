@@ -62,8 +62,9 @@ def load(
     with ranks.open("load", url, storage_options) as runtime:
         if state is None:
             saved = Saved(runtime, open_checkpoint(runtime, step), None, rename)
-            outcome: restore.Outcome | None = restore.detached(Binder(saved, None, choice))
+            outcome = restore.detached(Binder(saved, None, choice))
         else:
-            outcome = restore.in_place(runtime, ranks, state, step, choice, resuming=False)
-    assert outcome is not None
+            call = f"load(step={step})"
+            place = restore.locate(runtime, ranks, call, step)
+            outcome = restore.InPlace(runtime, ranks, call, state, choice, resuming=False).run(place, {})
     return Restored(outcome.head.attempt.step, outcome.state, outcome.missing, outcome.unexpected)

@@ -14,16 +14,13 @@ from tests.support.compare import assert_same, counting, files_of
 from tests.support.faults import disk_full, intercept, stalled_writer
 from tests.support.formats import read_json
 from tests.support.ranks import Died, on_ranks
+from tests.support.runs import steps
 
 pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
 
 
 def version(number):
     return {"tensor": counting(1000, start=number), "number": number}
-
-
-def steps(run):
-    return [each.step for each in streamckpt.checkpoints(run)]
 
 
 def _killed_at(call, run, step):

@@ -68,7 +68,7 @@ def test_after_a_partial_restore_saving_is_refused_until_one_succeeds(run, tmp_p
     flip(next(run.glob("step-00000002/*/*.data")), 2_000_000)
     with Checkpointer(run, {"model": model}) as ckpt:
         with pytest.raises(CorruptCheckpointError, match="partly restored"):
-            ckpt.resume()
+            ckpt.resume(2)
         for save in (lambda: ckpt.save(3), lambda: streamckpt.save(tmp_path / "b", {"net": nn.DataParallel(model)})):
             with pytest.raises(streamckpt.UsageError, match="left partly restored"):
                 save()
@@ -104,7 +104,7 @@ def test_a_bad_meta_file_is_an_error_and_no_older_step_passes_for_it(run, step, 
         with pytest.raises(kind, match=message):
             call()
     with Checkpointer(run, state) as ckpt, pytest.raises(kind, match=message):
-        next(ckpt.steps(5))
+        ckpt.resume(None if kind is streamckpt.FormatVersionError else 2)
     assert_same(state, version(0))
     assert files_of(run / "step-00000001") == before
     assert streamckpt.load(run, state, 1).step == 1

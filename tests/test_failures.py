@@ -20,6 +20,7 @@ from tests.support import mockfs
 from tests.support.compare import assert_same, counting
 from tests.support.faults import disk_full, flip, intercept, stalled_writer
 from tests.support.ranks import on_ranks, passes_on_ranks, run_script
+from tests.support.runs import steps
 from tests.support.sidecars import until
 
 pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
@@ -27,10 +28,6 @@ pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
 
 def on_rank(rank, context):
     return context if dist.get_rank() == rank else contextlib.nullcontext()
-
-
-def steps(run):
-    return [each.step for each in streamckpt.checkpoints(run)]
 
 
 def _reduces_while_saving(run):

@@ -2,15 +2,18 @@ import logging
 import math
 import re
 import sys
+import threading
 
 import pytest
 import torch
 
 import streamckpt
 from streamckpt import Checkpointer
+from streamckpt.job import job, schedule
 from tests.support import models
 from tests.support.compare import assert_same
-from tests.support.faults import stalled_writer
+from tests.support.faults import disk_full, stalled_writer
+from tests.support.ranks import passes_on_ranks
 
 pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
 
@@ -104,7 +107,7 @@ def test_a_loop_of_ones_own(run):
     with Checkpointer(run, {"a": torch.ones(1000)}, every=2) as ckpt:
         assert ckpt.resume() == 0
         handles = [ckpt.maybe_save(step, {"loss": step}) for step in range(5)]
-        assert [handle and handle.step for handle in handles] == [None, None, 2, None, 4]
+        assert [each and each.step for each in handles] == [None, None, 2, None, 4]
         ckpt.wait()
         with stalled_writer() as go:
             handle = ckpt.save(5)
@@ -153,6 +156,14 @@ def test_one_line_for_each_commit_and_each_resume(run, caplog):
     [
         {"every": 0},
         {"every": 1.5},
+        {"every": "10"},
+        {"keep": 0},
+        {"keep_every": "1h"},
+        {"keep_best": "loss"},
+        {"keep_best": ("loss", "lowest")},
+        {"incremental": "yes"},
+        {"signals": [9]},
+        {"on_commit": "print"},
         {"overlap": "some"},
         {"compression": "zstd"},
         {"on_resize": "ignore"},
@@ -182,3 +193,62 @@ def test_bad_arguments_are_named(run):
                 ckpt.save(1, metrics)
         with pytest.raises(streamckpt.UsageError, match="gave no batch"):
             next(ckpt.batches([], 1))
+
+
+def _by_the_clock(run):
+    """Rank 1's clock runs twice as fast."""
+    now = [0]
+    schedule.time = type("Clock", (), {"monotonic": lambda: now[0]})
+    with Checkpointer(run, {}, every="10min") as ckpt:
+        for _ in ckpt.steps(12):
+            now[0] += 60 * (1 + torch.distributed.get_rank())
+
+
+def test_with_a_duration_all_ranks_save_when_the_first_clock_says_so(run):
+    passes_on_ranks(2, _by_the_clock, run)
+    assert saved_steps(run) == [5, 10, 12]
+
+
+def test_on_commit_is_called_once_a_commit_on_the_users_thread(run):
+    seen = []
+
+    def on_commit(checkpoint):
+        seen.append((checkpoint.step, checkpoint.metrics, streamckpt.verify(checkpoint.url) == checkpoint))
+        assert threading.current_thread() is thread
+
+    thread = threading.current_thread()
+    with Checkpointer(run, {"a": torch.ones(3)}, every=1, keep=1, on_commit=on_commit) as ckpt:
+        for step in ckpt.steps(2):
+            ckpt.report({"n": step})
+        for _ in range(2):
+            ckpt.wait()
+        with disk_full(), pytest.raises(streamckpt.StorageError):
+            ckpt.save(3).wait()
+        ckpt.save(4).wait()
+        assert seen[-1][0] == 4
+        ckpt.save(5)
+    assert seen == [(1, {"n": 0}, True), (2, {"n": 1}, True), (4, {}, True), (5, {}, True)]
+
+
+def _callback_fails(run):
+    with pytest.raises(Exception, match="division"), Checkpointer(run, {}, every=1, on_commit=lambda _: 1 / 0) as ckpt:
+        for step in ckpt.steps(9):
+            assert step < 2
+
+
+def test_on_commit_runs_on_rank_0_and_its_error_reaches_all_ranks(run):
+    passes_on_ranks(2, _callback_fails, run)
+    assert saved_steps(run) == [1]
+
+
+def test_slow_storage_makes_save_wait_and_warn_once(run, monkeypatch):
+    monkeypatch.setattr(job, "_NOTICEABLE_SECONDS", 0)
+    settle, handles = streamckpt.SaveHandle._settle, []
+    with stalled_writer() as go, Checkpointer(run, {"a": torch.ones(3)}) as ckpt:
+        monkeypatch.setattr(streamckpt.SaveHandle, "_settle", lambda self: (go.set(), settle(self), go.clear()))
+        with pytest.warns(streamckpt.CheckpointWarning, match="Storage is slower.*Step 1 waited") as caught:
+            handles += [ckpt.save(step) for step in range(3)]
+        handles[-1].wait()
+        handles.append(ckpt.save(3))
+    assert len(caught) == 1 and [each.stats.wait_seconds > 0 for each in handles] == [False, True, True, False]
+    assert handles[1].stats.wait_seconds < handles[1].stats.stall_seconds

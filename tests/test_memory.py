@@ -12,11 +12,11 @@ import streamckpt
 from bench.peak import peak_growth
 from streamckpt import Checkpointer
 from streamckpt.engine import memory
-from streamckpt.engine.coordinator import Tally
 from streamckpt.engine.plan import Held, Holdings, make_plan
+from streamckpt.engine.tally import Tally
 from streamckpt.format.boxes import Box
 from streamckpt.format.entries import Tensor
-from streamckpt.format.records import Chunk, DataFile, Piece, Receipt
+from streamckpt.format.records import Attempt, Chunk, DataFile, Piece, Receipt
 from tests.support.ranks import passes_on_ranks
 
 
@@ -128,9 +128,9 @@ def _commit_from(ranks, peaks):
     ]
     boxes = [Box((rank, 0), (1, 4)) for rank in range(ranks)]
     catalog = make_plan(Holdings([held], [0] * ranks, [[(box,)] for box in boxes]), 0).catalog
-    file = DataFile("step-00000001/1-1/rank-00000.a.data", 500)
+    file = DataFile("step-00000001/000001-000001/rank-00000.a.data", 500)
     with peak_growth(peaks, "commit"):
-        tally = Tally(catalog, ranks)
+        tally = Tally(catalog, ranks, Attempt(1, 1, 1))
         for rank, box in enumerate(boxes):
             if rank == ranks - 1:
                 with pytest.raises(streamckpt.LayoutError, match="1023 of the 1024 parts of t0"):

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 
-import fsspec
 import psutil
 import pytest
 import torch
@@ -19,29 +18,21 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import streamckpt
 from bench.soak import soak
 from streamckpt import Checkpointer, CheckpointWarning
-from streamckpt.state import predecessor, staging
+from streamckpt.job import predecessor
+from streamckpt.state import staging
 from streamckpt.storage import Storage
 from tests.support import models, sidecars
 from tests.support.compare import assert_same, counting
 from tests.support.faults import flip
 from tests.support.ranks import on_ranks, passes_on_ranks
+from tests.support.runs import files, noise, steps
 from tests.support.sidecars import until
 
 KILLED = -signal.SIGKILL
 
 
-def noise(number, count=3 << 20):
-    """Incompressible, and enough for a multipart upload."""
-    return torch.randint(1 << 31, (count,), dtype=torch.int32, generator=torch.Generator().manual_seed(number))
-
-
-def steps(url):
-    return [each.step for each in streamckpt.checkpoints(url)]
-
-
 def data_files(url, step):
-    storage, path = fsspec.core.url_to_fs(str(url), skip_instance_cache=True)
-    return [name for name in storage.find(f"{path}/step-{step:08d}") if ".data" in name]
+    return [name for name in files(url) if name.startswith(f"step-{step:08d}") and ".data" in name]
 
 
 def die():
@@ -112,13 +103,18 @@ def _one_dies_unstaged(url, nodes, moment):
         node_of(nodes).hold()
         if dist.get_rank() == 1 and moment == "while staging":
             staging.Stager._start = lambda *_: (nodes[0].held(), die())
+        elif dist.get_rank() == 1 and moment == "interrupted":
+            streamckpt.sidecar.client.Sidecar.begin = lambda *_: (nodes[0].held(), sys.exit())
+            with pytest.raises(SystemExit), ckpt:
+                ckpt.save(2)
+            die()
         elif dist.get_rank() == 1:
             streamckpt.sidecar.client.Sidecar.begin = lambda *_: (nodes[0].held(), die())
         ckpt.save(2)
         die()
 
 
-@pytest.mark.parametrize("moment", ["while staging", "before staging"])
+@pytest.mark.parametrize("moment", ["while staging", "before staging", "interrupted"])
 def test_a_snapshot_that_one_rank_had_not_staged_is_dropped_everywhere(request, disk_or_s3, new_sidecar, moment):
     nodes = [new_sidecar().start("--retain-memory", 0) for _ in range(2)]
     assert on_ranks(2, _one_dies_unstaged, disk_or_s3, nodes, moment) == [KILLED] * 2
@@ -269,7 +265,7 @@ def _staged_and_killed(url, nodes):
 def _restarts_on(url, socket):
     predecessor.GRACE_SECONDS = 0.2
     with Checkpointer(url, {"own": noise(2, 1000)}, daemon=socket, per_rank="own") as ckpt:
-        with pytest.warns(CheckpointWarning, match="Step 2 was not committed: there is no word from rank 1"):
+        with pytest.warns(CheckpointWarning, match="No longer waiting for step 2: there is no word from rank 1"):
             assert ckpt.resume() == 1
         ckpt.save(2)
 
@@ -282,8 +278,27 @@ def test_a_restart_does_not_wait_long_for_a_node_that_is_lost(run, new_sidecar):
     assert len(nodes[0].idle()["jobs"]) == 1 and steps(run) == [1, 2]
 
 
+def test_a_restart_goes_on_waiting_for_a_sidecar_that_hangs_for_a_moment(run, sidecar, monkeypatch):
+    sidecar.hold()
+    assert on_ranks(1, _killed_once_staged, run, [sidecar], "none") == [KILLED]
+    monkeypatch.setattr(predecessor.log, "info", lambda text, *_: "waiting" in text and sidecar.signal(signal.SIGSTOP))
+    wake = lambda _: (sidecar.let_go(), sidecar.signal(signal.SIGCONT))  # noqa: E731
+    monkeypatch.setattr("streamckpt.sidecar.client.warn_in_background", wake)
+    with Checkpointer(run, trained(0), daemon=sidecar.socket) as ckpt:
+        ckpt._job()._sidecar._link._connection.patience = 0.3
+        assert ckpt.resume() == 1
+
+
+def test_a_job_that_ends_after_its_restart_has_saved_is_not_retained(run, sidecar):
+    with Checkpointer(run, {"a": counting(3)}, daemon=sidecar.socket) as new:
+        with Checkpointer(run, {"a": counting(3)}, daemon=sidecar.socket) as old:
+            old.save(1).wait()
+            new.save(2).wait()
+        assert until(lambda: len((found := sidecar.status())["jobs"]) == 1 and found)["memory"]["retained_bytes"] == 0
+
+
 @pytest.mark.parametrize("moment", [".data", "rank-00000.json", "meta.json"])
-def test_when_the_sidecar_dies_the_thread_finishes_and_a_new_one_is_attached_to(disk_or_s3, sidecar, moment):
+def test_when_the_sidecar_dies_the_thread_finishes_and_a_new_one_is_attached_to(request, disk_or_s3, sidecar, moment):
     with Checkpointer(disk_or_s3, state := {"a": noise(1)}, daemon=sidecar.socket) as ckpt:
         sidecar.hold(moment)
         handle = ckpt.save(1)
@@ -297,6 +312,9 @@ def test_when_the_sidecar_dies_the_thread_finishes_and_a_new_one_is_attached_to(
         sidecar.start()
         ckpt.save(3).wait()
         assert sidecar.status()["runs"][0]["last_step"] == 3
+    assert len(data_files(disk_or_s3, 1)) == 1
+    if disk_or_s3.startswith("s3"):
+        assert request.getfixturevalue("s3_server").uploads(disk_or_s3) == []
     for step, number in ((1, 1), (2, 2), (3, 2)):
         assert_same(streamckpt.load(disk_or_s3, step=step).state["a"], noise(number))
 
@@ -317,10 +335,10 @@ def test_all_ranks_go_on_without_a_sidecar_that_died_between_saves(disk_or_s3, s
     passes_on_ranks(2, _loses_it_between_saves, disk_or_s3, sidecar)
 
 
-@pytest.mark.parametrize("moment", ["unread", ".data", "rank-00000.json", "meta.json"])
+@pytest.mark.parametrize("moment", ["unread", ".data", "rank-00000.json", "meta.json", "meta.json replaced"])
 def test_a_stopped_sidecar_that_wakes_after_a_refill_changes_nothing(disk_or_s3, sidecar, monkeypatch, moment):
     with Checkpointer(disk_or_s3, state := {"a": noise(0)}, daemon=sidecar.socket) as ckpt:
-        ckpt.save(0).wait()
+        ckpt.save(1 if "replaced" in moment else 0).wait()
         ckpt._job()._sidecar._link._connection.patience = 0.3
         state["a"].copy_(noise(1))
         sidecar.signal(signal.SIGSTOP) if moment == "unread" else sidecar.hold(moment)

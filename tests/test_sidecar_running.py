@@ -1,10 +1,12 @@
 """Starting the sidecar, attaching to it, its limits and what it shows."""
 
+import asyncio
 import configparser
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import urllib.request
@@ -104,7 +106,7 @@ def test_its_own_sidecar_is_started_again_after_it_died(run, runtime_folder):
 
 def test_a_start_that_fails_points_to_the_log(run, runtime_folder, monkeypatch):
     monkeypatch.setenv("STREAMCKPT_DAEMON_BANDWIDTH", "fast")
-    with pytest.raises(DaemonError, match=r"its log is .*v1.log\) exited with status 1"):
+    with pytest.raises(DaemonError, match=r"its log is .*v1.log\) exited with status 2"):
         save(run, True)
     assert "--bandwidth is a size" in next(runtime_folder.glob("*/*.log")).read_text()
     next(runtime_folder.iterdir()).chmod(0o777)
@@ -125,7 +127,7 @@ def test_serve_refuses_a_socket_in_use_and_any_other_file(sidecar, tmp_path):
     assert "is not a socket" in command("serve", "--socket", sidecar.log).stderr and sidecar.log.read_text()
     for option in ("--retain-for=5", "--allow-user=no such user", "--metrics=port"):
         done = command("serve", "--socket", f"{sidecar.socket}2", option)
-        assert done.returncode == 1 and done.stderr.startswith(f"UsageError: {option.partition('=')[0]}")
+        assert done.returncode == 2 and done.stderr.startswith(f"UsageError: {option.partition('=')[0]}")
 
 
 def test_relative_paths_are_the_trainers(tmp_path, sidecar, monkeypatch):
@@ -137,6 +139,38 @@ def test_relative_paths_are_the_trainers(tmp_path, sidecar, monkeypatch):
     assert "\x1b" not in command("status", "--socket", sidecar.socket).stdout + sidecar.log.read_text()
     save(f"{mockfs.ASYNC_PROTOCOL}://{tmp_path}/mock", sidecar.socket)
     assert streamckpt.verify(tmp_path / "mock").step == 1
+
+
+@pytest.mark.parametrize(("umask", "modes"), [(0o077, {0o600, 0o700}), (0o002, {0o664, 0o775})])
+def test_files_get_the_trainers_umask(run, sidecar, umask, modes):
+    before = os.umask(umask)
+    try:
+        save(run, sidecar.socket)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in run.rglob("*")} == modes
+
+
+def test_a_sidecar_that_hangs_on_entry_is_named(run, sidecar):
+    sidecar.signal(signal.SIGSTOP)
+    with pytest.raises(DaemonError, match=f"(?s)hangs.*process, {sidecar.pid}"):
+        save(run, sidecar.socket, timeout=1)
+
+
+def test_a_sidecar_that_is_back_but_of_no_use_says_why_and_is_not_tried_at_each_save(run, sidecar, monkeypatch):
+    tries = []
+
+    async def absent(*_):
+        return tries.append(await asyncio.sleep(0.2))
+
+    with Checkpointer(run, {}, daemon=sidecar.socket) as ckpt, pytest.warns(streamckpt.CheckpointWarning) as caught:
+        sidecar.kill()
+        ckpt.save(0).wait()
+        sidecar.start()
+        monkeypatch.setattr("streamckpt.engine.probe.is_there", absent)
+        for step in (1, 2):
+            ckpt.save(step).wait()
+    assert len(tries) == 1 and "but it is not there" in str(caught[-1].message)
 
 
 def test_each_job_has_its_own_credentials_and_endpoint(s3_server, s3_run, sidecar, monkeypatch, tmp_path):
@@ -186,6 +220,8 @@ def test_what_cannot_mean_the_same_in_the_sidecar_is_refused(run, sidecar, monke
         save(f"memory://{run}", sidecar.socket)
     with pytest.raises(streamckpt.UsageError, match="cannot be sent to the sidecar"):
         save(f"{mockfs.PROTOCOL}://{run}", sidecar.socket, storage_options={"hook": print})
+    with pytest.raises(streamckpt.UsageError, match="chained URL"):
+        save(f"dir::file://{run}", sidecar.socket)
     monkeypatch.setenv("MOCKSTORE_TOKEN", "secret")
     with pytest.raises(streamckpt.UsageError, match="differ in MOCKSTORE_TOKEN"):
         save(f"{mockfs.PROTOCOL}://{run}", sidecar.socket)

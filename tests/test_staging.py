@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import streamckpt
-from streamckpt import Checkpointer, handle, saving
+from streamckpt import Checkpointer
+from streamckpt.job import handle, job
 from streamckpt.state import staging
 from tests.support import devices
 from tests.support.compare import assert_same, counting
@@ -204,7 +205,7 @@ def test_the_arena_is_reused_only_after_the_writer(run, monkeypatch, make_device
 
 @pytest.mark.thread_only
 def test_without_that_fence_a_late_writer_still_commits_nothing(run, monkeypatch):
-    monkeypatch.setattr(saving.Job, "settle", lambda self: None)
+    monkeypatch.setattr(job.Job, "settle", lambda self: None)
     with pytest.raises(streamckpt.CheckpointError, match="replaced before it was written"):
         save_twice_over_a_slow_writer(run, monkeypatch, devices.Simulated(monkeypatch, "compute"))
     assert 1 not in [each.step for each in streamckpt.checkpoints(run)]

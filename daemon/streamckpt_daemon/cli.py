@@ -113,6 +113,7 @@ def serve(
     log.setLevel(logging.INFO)
     limits.lower_priority(nice)
     limits.use_one_heap()
+    limits.allow_descriptors()
     _forget_own_credentials()
     server = Server(chosen)
 

@@ -101,7 +101,7 @@ class Rank:
         message.stream.check(arena.size)
         self._adopted, self.descriptor = (arena, message), descriptors[0]
 
-    def expect(self, attempt: Attempt) -> None:
+    def expect(self, attempt: Attempt | None) -> None:
         self._expected = attempt
 
     def begin(self, message: messages.Begin, answer: Callable[[messages.Verdict], None]) -> None:
@@ -117,9 +117,14 @@ class Rank:
         task = replace(task, stream=layout.stream, threads=min(self._shared.threads, _BATCHES_IN_FLIGHT))
         whole, snapshot = replace(whole, catalog=layout.catalog), Staged(arena, message.generation, lent=True)
         save = _Save(task.attempt, message.generation)
+        troubles: list[tuple[str, str]] = []
 
         def written() -> None:
             save.written_at = time.monotonic()
+
+        def trouble(gist: str, detail: str) -> None:
+            troubles.append((gist, detail))
+            self._shared.ledger.note(Failure.of(CheckpointError(gist + detail), 0), self.run, save.attempt.step)
 
         def end(work: Future[MetaHead]) -> None:
             try:
@@ -127,7 +132,7 @@ class Rank:
                 # If the trainer has taken the save back, the outcome is its own.
                 if not work.cancelled() and (error is None or arena.recalled != save.generation):
                     failure = Failure.of(error, self.number) if error else None
-                    verdict = messages.Verdict(save.attempt, None if error else work.result(), failure)
+                    verdict = messages.Verdict(save.attempt, None if error else work.result(), failure, troubles)
                     self._record(save, verdict.head, failure)
                     answer(verdict)
             finally:
@@ -135,7 +140,7 @@ class Rank:
                 save.ended.set()
 
         storage, pool = self.runtime.storage, self._shared.pool
-        saving = engine.save(storage, pool, snapshot, save.staged, task, whole, on_written=written)
+        saving = engine.save(storage, pool, snapshot, save.staged, task, whole, on_written=written, on_trouble=trouble)
         self._save, self._expected, save.work = save, None, self.runtime.start(saving)
         save.work.add_done_callback(end)
 

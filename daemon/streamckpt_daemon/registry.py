@@ -30,6 +30,11 @@ class Registry:
         """Its work is over. If retained, all that it still holds is the arena's descriptor."""
         with self._lock:
             retain &= rank.descriptor is not None and rank.descriptor.size <= self._limits.retain_memory
+            # The restart has come first, and has an arena of its own already.
+            retain &= not any(
+                _same_run(other, rank) and other.token != rank.token and other.attached and other.descriptor
+                for other in self._ranks
+            )
             if retain:
                 self._drop(lambda old: _same_run(old, rank) and (old.token != rank.token or old.number == rank.number))
                 rank.retained_at = time.monotonic()

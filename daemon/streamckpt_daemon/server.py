@@ -67,7 +67,7 @@ class Server:
         self.registry.expire()
 
     def _admit(self, connection: Connection) -> None:
-        uid = connection.peer_uid
+        uid = connection.peer[1]
         if uid != os.geteuid() and uid not in self._limits.users:
             reason = f"User {uid} may not use this sidecar.\nStart it with --allow-user {uid}."
         elif len(self._sessions) >= MAX_CLIENTS:

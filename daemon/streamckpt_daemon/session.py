@@ -34,7 +34,7 @@ class Session(threading.Thread):
         super().__init__(name="streamckpt-session", daemon=True)
         self.rank: Rank | None = None
         self.waits_for_exit = False
-        self._host, self._connection, self._uid = host, connection, connection.peer_uid
+        self._host, self._connection, self._uid = host, connection, connection.peer[1]
         self._greeted = self._dismissed = False
         connection.limit = messages.MAX_GREETING_BYTES
 
@@ -87,8 +87,7 @@ class Session(threading.Thread):
                     self._refuse(DaemonError(f"The client hung up {error}."))
                 return not self._dismissed
             if isinstance(message, messages.Bye):
-                # A trainer that is interrupted while staging says goodbye too, and the others must not wait for it.
-                return self.rank is not None and self.rank.phase == "staging"
+                return False
             self._serve(message, descriptors)
             del message, descriptors  # They may hold credentials, or an arena.
         return False

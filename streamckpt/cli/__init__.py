@@ -4,10 +4,20 @@ from __future__ import annotations
 
 
 def main() -> None:
-    from . import demo, merge
+    from . import copy, demo, diff, doctor, inspect, ls, merge, prune, verify
     from .app import new_app, run_app
 
     app = new_app("Compressed background checkpoints for PyTorch.")
-    for command in (merge.merge, demo.demo):
+    for command in (
+        ls.ls,
+        inspect.inspect,
+        verify.verify,
+        diff.diff,
+        copy.copy,
+        prune.prune,
+        merge.merge,
+        doctor.doctor,
+        demo.demo,
+    ):
         app.command()(command)
     run_app(app, "streamckpt")

@@ -1,13 +1,17 @@
-"""What `streamckpt` and `streamckpt-daemon` share: plain help, and errors without a traceback."""
+"""What `streamckpt` and `streamckpt-daemon` share: plain help, exit codes, and errors without a traceback."""
 
 from __future__ import annotations
 
+import json
+import os
 import sys
 import warnings
 
 import typer
 
-from ..format.errors import CheckpointError
+from ..format.errors import CheckpointError, CorruptCheckpointError, UsageError
+
+FAILED, BAD_USAGE, DAMAGED, DIFFERENT = 1, 2, 3, 4
 
 
 def new_app(description: str) -> typer.Typer:
@@ -25,4 +29,12 @@ def run_app(app: typer.Typer, name: str) -> None:
     try:
         app(prog_name=name)
     except CheckpointError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": {"type": type(error).__name__, "message": str(error)}}))
+        sys.exit({CorruptCheckpointError: DAMAGED, UsageError: BAD_USAGE}.get(type(error), FAILED))
+    finally:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # As into `head`. Python would complain at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""Rank 0's part of a save: collect the receipts, check them against the catalog and each other, write meta.json."""
+"""Rank 0's part of a save: collect the receipts, write meta.json, and then tidy the run."""
 
 from __future__ import annotations
 
@@ -6,42 +6,39 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 
-from msgspec import Raw, Struct
+from msgspec import Struct, field
 
-from ..format.entries import Catalog, Entry, Tensor, Value
-from ..format.envelope import MAX_HEAD_BYTES, seal
+from ..format.entries import Catalog
+from ..format.envelope import seal
 from ..format.errors import (
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CheckpointTimeoutError,
     CorruptCheckpointError,
-    LayoutError,
-    ReplicaMismatchError,
+    SupersededError,
     UnsupportedValueError,
 )
-from ..format.names import show
-from ..format.records import (
-    MAX_INLINE_BYTES,
-    MAX_META_BYTES,
-    Attempt,
-    Meta,
-    MetaHead,
-    Metrics,
-    Receipt,
-    receipt_name,
-)
+from ..format.records import MAX_META_BYTES, Attempt, Gap, MetaHead, receipt_name
 from ..format.text import name_ranks, name_size, printable
 from ..storage import Storage
-from .files import META, join, read_meta_head, read_receipt
+from . import incremental
+from .chunks import is_whole
+from .files import META, attempt_key, join, read_meta_head, read_receipt
+from .pruning import Pruner
+from .retention import Retention
 from .run import check_claim, superseded
-from .runtime import each
-from .writer import Snapshot, attempt_key, require_current
+from .runtime import each, polls
+from .tally import Tally
+from .writer import require_current
 
 log = logging.getLogger("streamckpt")
 _REREADS = 8  # Some backends show a file before all of it is there.
+
+# Told of what went wrong after a commit: first the gist, which is the same each time, and then the detail.
+Trouble = Callable[[str, str], None]
 
 
 class CommitTask(Struct, frozen=True):
@@ -50,15 +47,13 @@ class CommitTask(Struct, frozen=True):
     parent: Attempt | None
     world_size: int
     catalog: Catalog
+    abandoned: list[Gap]
+    retention: Retention = field(default_factory=Retention)
+    sweep: bool = True  # Whether to look for what dead attempts have left.
 
 
-async def polls(seconds: float) -> AsyncIterator[None]:
-    """Ticks until the time is up: often at first, then about once a second."""
-    start = time.monotonic()
-    yield
-    while (waited := time.monotonic() - start) < seconds:
-        await asyncio.sleep(min(0.005 + waited / 8, 1.0))
-        yield
+def log_trouble(gist: str, detail: str) -> None:
+    log.warning("%s%s", gist, detail)
 
 
 def missing_receipts(attempt: Attempt, ranks: set[int], timeout: float) -> CheckpointTimeoutError:
@@ -68,95 +63,15 @@ def missing_receipts(attempt: Attempt, ranks: set[int], timeout: float) -> Check
     )
 
 
-def replica_mismatch(entry: Entry, rank: int, other: int) -> ReplicaMismatchError:
-    where = f"{show(entry.path)} differs between ranks {rank} and {other}"
-    if isinstance(entry, Tensor) and entry.scope == "sharded":
-        return ReplicaMismatchError(
-            f"{where}, which hold the same shard of it.\nShard it over all of them, or give each copy its own name."
-        )
-    return ReplicaMismatchError(
-        f"{where} but has no layout.\nDeclare its sharding with layouts={{...}}, or list it in per_rank=[...]."
-    )
-
-
-class Tally:
-    """Folds in receipts one at a time, so that memory grows with entries plus ranks."""
-
-    def __init__(self, catalog: Catalog, world_size: int) -> None:
-        catalog.check(world_size)
-        self._catalog = catalog
-        self._shards = [{(shard.rank, shard.box) for shard in shards} for shards in catalog.shardings]
-        self._counts = [0] * len(catalog.entries)
-        self._values: dict[int, bytes] = {}
-        self._digests: dict[tuple[int, int], tuple[str, int]] = {}
-        self._differing: set[int] = set()
-        self._metrics: dict[str, tuple[int, Raw]] = {}
-        self.checksums: dict[int, str] = {}
-        self.raw_bytes = self.stored_bytes = 0
-
-    def add(self, rank: int, receipt: Receipt, checksum: str, size: int) -> None:
-        entries = self._catalog.entries
-        receipt.check(self._catalog)
-        for index, box in {(piece.entry, piece.box) for piece in receipt.pieces}:
-            entry = entries[index]
-            assert isinstance(entry, Tensor)
-            if entry.sharding is None:
-                self._counts[index] += box.size == entry.shape and self._catalog.holds(entry, rank)
-            else:
-                self._counts[index] += (rank, box) in self._shards[entry.sharding]
-        for index, value in receipt.values.items():
-            self._counts[index] += 1
-            if self._values.setdefault(index, text := bytes(value)) != text:
-                self._differing.add(index)
-        for digest in receipt.digests:
-            first, other = self._digests.setdefault((digest.entry, digest.leader), (digest.checksum, rank))
-            if first != digest.checksum:
-                self._differ(digest.entry, *sorted((other, rank)))
-        for name, value in receipt.metrics.items():
-            if name not in self._metrics or rank < self._metrics[name][0]:
-                self._metrics[name] = (rank, value.copy())
-        self.checksums[rank] = checksum
-        self.raw_bytes += sum(chunk.size for chunk in receipt.chunks)
-        self.stored_bytes += size + sum(file.size for file in receipt.files)
-
-    def _differ(self, index: int, rank: int, other: int) -> None:
-        entry = self._catalog.entries[index]
-        if isinstance(entry, Tensor) and entry.shared:
-            raise replica_mismatch(entry, rank, other)
-        self._differing.add(index)
-
-    def meta(self) -> Meta:
-        catalog = self._catalog
-        for entry, count in zip(catalog.entries, self._counts, strict=True):
-            expected = catalog.holder_count(entry) if isinstance(entry, Tensor | Value) else 0
-            if isinstance(entry, Tensor) and (entry.sharding is not None or not entry.nbytes):
-                expected = len(catalog.shards(entry, 0))
-            if count != expected:
-                raise LayoutError(f"The receipts hold {count} of the {expected} parts of {show(entry.path)}.")
-        inline = {
-            index: Raw(text)
-            for index, text in sorted(self._values.items())
-            if index not in self._differing and len(text) <= MAX_INLINE_BYTES
-        }
-        return Meta(catalog, inline, sorted(self._differing), [value for _, value in sorted(self.checksums.items())])
-
-    def metrics(self) -> Metrics:
-        """The lowest rank that reports a name gives its value."""
-        merged, room = {}, MAX_HEAD_BYTES // 2
-        for name, (_, value) in sorted(self._metrics.items(), key=lambda item: item[1][0]):
-            room -= len(name) * 6 + len(value) + 4
-            if room < 0:
-                log.warning("too many metrics to store; dropped %s and the ones after it", printable(name))
-                break
-            merged[name] = value
-        return merged
-
-
-async def commit(storage: Storage, task: CommitTask, snapshot: Snapshot) -> MetaHead:
-    tally = await _collect(storage, task, snapshot)
+async def commit(
+    storage: Storage, task: CommitTask, is_ours: Callable[[], bool] = lambda: True, on_trouble: Trouble = log_trouble
+) -> MetaHead:
+    """`is_ours` turns false in a sidecar whose save the trainer has taken back."""
+    tally = await _collect(storage, task, is_ours)
     meta = tally.meta()
     head = MetaHead(
-        task.attempt, task.parent, task.world_size, time.time(), tally.raw_bytes, tally.stored_bytes, tally.metrics()
+        *(task.attempt, task.parent, task.world_size, time.time(), tally.raw_bytes, tally.stored_bytes),
+        *(tally.metrics(), task.abandoned, tally.referenced_bytes),
     )
     data = seal(head, meta)
     if len(data) > MAX_META_BYTES:
@@ -164,19 +79,17 @@ async def commit(storage: Storage, task: CommitTask, snapshot: Snapshot) -> Meta
             f"The state has so many entries that {META} would exceed {name_size(MAX_META_BYTES)}.\n"
             "Gather small values into tensors."
         )
+    if tally.references:
+        await _check_references(storage, task, tally)
     await check_claim(storage, task.attempt.job)
-    require_current(snapshot, task.attempt)  # A sidecar that wakes late leaves the commit to the trainer.
+    require_current(is_ours(), task.attempt)
     replaced = await _publish(storage, task.attempt, data)
-    if replaced is not None:
-        try:
-            await _remove(storage, replaced, task.attempt.job)
-        except CheckpointError as error:
-            log.warning("the files of the replaced step %d remain: %s", replaced.step, error)
+    await tidy(storage, task, on_trouble, is_ours, replaced=replaced)
     return head
 
 
-async def _collect(storage: Storage, task: CommitTask, snapshot: Snapshot) -> Tally:
-    attempt, tally = task.attempt, Tally(task.catalog, task.world_size)
+async def _collect(storage: Storage, task: CommitTask, is_ours: Callable[[], bool]) -> Tally:
+    attempt, tally = task.attempt, Tally(task.catalog, task.world_size, task.attempt)
     waiting = set(range(task.world_size))
     rereads = dict.fromkeys(waiting, _REREADS)
 
@@ -198,33 +111,73 @@ async def _collect(storage: Storage, task: CommitTask, snapshot: Snapshot) -> Ta
 
     await take(0)
     async for _ in polls(storage.timeout):
-        require_current(snapshot, attempt)
+        require_current(is_ours(), attempt)
         if waiting:
-            present = set(await storage.list(join(attempt.step_folder, attempt.folder)))
+            present = set(await storage.list(attempt.path))
             await each(take, [rank for rank in sorted(waiting) if receipt_name(rank) in present])
         if not waiting:
             return tally
+        await check_claim(storage, attempt.job)  # A newer job may have swept the receipts away.
     raise missing_receipts(attempt, waiting, storage.timeout)
 
 
-async def _publish(storage: Storage, attempt: Attempt, data: bytes) -> Attempt | None:
-    """Writes meta.json, and returns the save of the same step that it replaced."""
-    key, earlier = join(attempt.step_folder, META), None
-    with contextlib.suppress(CheckpointExistsError):
-        await storage.put(key, data, exclusive=True)
-        return None
-    with contextlib.suppress(CorruptCheckpointError, CheckpointNotFoundError):
-        earlier = (await read_meta_head(storage, attempt.step_folder)).head.attempt
-    if earlier is not None and earlier.job > attempt.job:
-        raise superseded(storage, attempt.job, earlier.job)
-    if earlier is not None and earlier >= attempt and earlier.step == attempt.step:
-        return None  # The sidecar and the trainer have both come this far.
-    await storage.put(key, data)
-    return earlier if earlier is not None and earlier.step == attempt.step else None
+async def _check_references(storage: Storage, task: CommitTask, tally: Tally) -> None:
+    """While the parent's meta.json is there, no prune takes these files. After that, the receipts protect them."""
+    whole = await each(lambda file: is_whole(storage, file.name, file), tally.references)
+    if not (task.parent and all(whole) and await incremental.exists(storage, task.parent)):
+        await check_claim(storage, task.attempt.job)
+        raise CheckpointNotFoundError(
+            f"Step {task.attempt.step} was not committed: the checkpoint that it refers to was deleted meanwhile.\n"
+            "Save again, which writes all that is missing."
+        )
 
 
-async def _remove(storage: Storage, attempt: Attempt, job: int) -> None:
-    await check_claim(storage, job)
-    names = await storage.list(join(attempt.step_folder, attempt.folder))
-    ours = [name for name in names if name.startswith("rank-") and name.endswith((".data", ".json"))]
-    await each(storage.delete, [attempt_key(attempt, name) for name in ours])
+async def _publish(storage: Storage, attempt: Attempt, data: bytes) -> bool:
+    """Writes meta.json, and returns whether there had been one."""
+    key = join(attempt.step_folder, META)
+
+    async def is_older() -> bool:
+        with contextlib.suppress(CorruptCheckpointError, CheckpointNotFoundError):
+            there = (await read_meta_head(storage, attempt.step_folder)).head.attempt
+            if there.job > attempt.job:
+                raise superseded(storage, attempt.job, there.job)
+            return there < attempt or there.step != attempt.step  # The sidecar and the trainer may both come this far.
+        return True
+
+    async for _ in polls(storage.timeout):
+        with contextlib.suppress(CheckpointExistsError):
+            await storage.put(key, data, exclusive=True)
+            return False
+        with contextlib.suppress(CheckpointExistsError):
+            await storage.replace(key, data, is_older)
+            return True
+    raise CheckpointTimeoutError(f"Another writer keeps replacing {storage.show(key)}.\nStop the other job.")
+
+
+async def tidy(
+    storage: Storage, task: CommitTask, on_trouble: Trouble, is_ours: Callable[[], bool], *, replaced: bool
+) -> None:
+    """The commit stands whatever fails here, unless it came so late that its files had been swept away."""
+    attempt, retention = task.attempt, task.retention
+    try:
+        await check_claim(storage, attempt.job)
+        if not is_ours():
+            await _retract_if_swept(storage, task)
+        elif task.sweep or retention or replaced:
+            pruned = await Pruner(storage, job=attempt.job).prune(retention, uploads=task.sweep)
+            if pruned.lacks_metric and retention.best and len(pruned.kept) > (retention.last or 1):
+                metric = printable(retention.best.metric)
+                on_trouble(f"No checkpoint has the metric {metric} that keep_best names, so none is deleted.", "")
+    except SupersededError:
+        if await _retract_if_swept(storage, task):
+            raise
+    except CheckpointError as error:
+        tell = on_trouble if retention else log_trouble
+        tell("Old files of the run could not be removed.", f" Step {attempt.step} is committed. {error}")
+
+
+async def _retract_if_swept(storage: Storage, task: CommitTask) -> bool:
+    swept = not set(await storage.list(task.attempt.path)).issuperset(map(receipt_name, range(task.world_size)))
+    if swept and await incremental.exists(storage, task.attempt):
+        await storage.delete(join(task.attempt.step_folder, META), durably=True)
+    return swept

@@ -8,18 +8,22 @@ from typing import TypeVar
 
 from ..format.envelope import MAX_HEAD_BYTES, Opened, open_body, open_head
 from ..format.errors import CorruptCheckpointError, FormatVersionError, LayoutError
-from ..format.records import MAX_META_BYTES, MAX_RECEIPT_BYTES, Meta, MetaHead, Receipt, ReceiptHead
+from ..format.records import MAX_META_BYTES, MAX_RECEIPT_BYTES, Attempt, Claim, Meta, MetaHead, Receipt, ReceiptHead
 from ..storage import Storage
 
 H = TypeVar("H")
 B = TypeVar("B")
 
-META = "meta.json"
+META, FAILED = "meta.json", "failed.json"
 DAMAGE_ADVICE = "Restore the file from a copy, or pass step= to use an earlier checkpoint."
 
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
+
+
+def attempt_key(attempt: Attempt, name: str) -> str:
+    return f"{attempt.path}/{name}"
 
 
 @contextlib.contextmanager
@@ -58,6 +62,10 @@ async def read_meta(storage: Storage, folder: str) -> tuple[Opened[MetaHead], Me
     with blaming(storage, join(folder, META)):
         meta.check(opened.head)
     return opened, meta
+
+
+async def read_claim(storage: Storage, key: str) -> Claim:
+    return (await _read_head(storage, key, Claim, MAX_HEAD_BYTES, 4096))[0].head
 
 
 async def read_receipt_head(storage: Storage, key: str) -> Opened[ReceiptHead]:

@@ -171,18 +171,18 @@ def _lay_out(
         for part, box in enumerate(table[held[at].boxes])
     )
     stream, copies, end, packing = Stream([], [], []), [], 0, None
-    for _, dtype, small, _, at, part in parts:
+    for _, dtype, small, role, at, part in parts:
         entry, box = tensors[at], table[held[at].boxes][part]
         size = box.volume * ITEM_SIZE[dtype]
         stream.pieces.append(Piece(indices[at], box, end))
         copies.append(Copy(at, part, end))
         if not entry.shared:
             stream.marks.append(Mark(indices[at], 0, end, size))
-        if small and packing == dtype and stream.spans[-1].size + size <= CHUNK_SIZE:
+        if small and packing == (dtype, role) and stream.spans[-1].size + size <= CHUNK_SIZE:
             stream.spans[-1].size += size
         else:
             stream.spans.append(Span(end, size, word_size(dtype)))
-        end, packing = end + size, dtype if small else None
+        end, packing = end + size, (dtype, role) if small else None
 
     samples = []
     for at, entry in tensors.items():

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import secrets
+import time
 
 from ..format.errors import CheckpointError, CheckpointNotFoundError, RankMismatchError, StorageError, UsageError
 from ..storage import Storage
-from .coordinator import polls
 from .files import META
+from .runtime import polls
 
+_STALE_SECONDS = 24 * 3600
 _PATIENCE = 2.0  # A network file system may take a moment to show another host's file.
 
 
 def new_token() -> str:
-    return secrets.token_hex(8)
+    return f"{int(time.time()):x}-{secrets.token_hex(8)}"
 
 
-def _key(token: str) -> str:
+def is_stale(name: str) -> bool:
+    """Whether this is the probe of a job that was killed while it entered."""
+    match = re.fullmatch(r"\.probe-([0-9a-f]{1,16})-[0-9a-f]{16}", name)
+    return match is not None and time.time() - int(match[1], 16) > _STALE_SECONDS
+
+
+def key(token: str) -> str:
     return f".probe-{token}"
 
 
@@ -25,7 +34,7 @@ async def is_there(storage: Storage, token: str) -> bool:
     """Whether the probe that another writer laid can be read here."""
     async for _ in polls(_PATIENCE):
         with contextlib.suppress(CheckpointNotFoundError):
-            if await storage.read(_key(token), 0, len(token)) == token.encode():
+            if await storage.read(key(token), 0, len(token)) == token.encode():
                 return True
     return False
 
@@ -44,12 +53,12 @@ class Probe:
             )
         await self.lay()
         async for _ in polls(_PATIENCE):
-            if _key(self._token) in await self._storage.list():
+            if key(self._token) in await self._storage.list():
                 return self._token
         raise StorageError(f"{self._storage.show()} does not list a file that was just written to it.\nCheck the URL.")
 
     async def lay(self) -> None:
-        await self._storage.put(_key(self._token), self._token.encode())
+        await self._storage.put(key(self._token), self._token.encode())
         self._laid = True
 
     async def follow(self, token: str) -> None:
@@ -65,4 +74,4 @@ class Probe:
         # A bucket may allow writing but not deleting. That only leaves a few bytes behind.
         with contextlib.suppress(CheckpointError):
             if self._laid:
-                await self._storage.delete(_key(self._token))
+                await self._storage.delete(key(self._token))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
@@ -20,15 +19,16 @@ from ..format.dtypes import ITEM_SIZE, carrier
 from ..format.entries import Shard, Tensor, Value
 from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..format.names import show
-from ..format.records import Chunk, Meta, MetaHead, Piece, Receipt, receipt_name
+from ..format.records import Chunk, DataFile, Meta, MetaHead, Piece, Receipt, receipt_name
 from ..format.text import some
 from ..storage import Storage
 from .arena import Descriptor
+from .chunks import continues, decode_in, is_whole
 from .files import DAMAGE_ADVICE, META, blaming, join, read_meta, read_receipt
 from .runtime import each, thread_count
 
-_RANGE_SIZE = 8 << 20  # Neighbouring chunks are fetched in one request, up to this many bytes.
 _RANGES_IN_FLIGHT = 6
+_INCREMENTAL_ADVICE = "An incremental checkpoint needs the rest of its run. Take one out with `streamckpt copy`."
 
 # Takes a box of the tensor and its elements, which are only valid during the call. Called from several threads.
 Sink = Callable[[Box, NDArray[Any]], None]
@@ -99,6 +99,9 @@ class Reader:
             self._sources[rank] = _Source(receipt)
         return self._sources[rank]
 
+    async def receipt(self, rank: int) -> Receipt:
+        return (await self._source(rank)).receipt
+
     async def value(self, index: int, holder: int) -> Raw:
         if index in self.meta.values:
             return self.meta.values[index]
@@ -150,20 +153,20 @@ class Reader:
                     start, size = source.starts[index], source.receipt.chunks[index].size
                     if solid or any(box.intersect(wanted) is not None for box, _ in _boxes_in(use, start, size)):
                         uses[index].append(use)
-            keys = [self._data_key(file.name) for file in source.receipt.files]
+            keys = [self.data_key(file.name) for file in source.receipt.files]
         ranges: list[Range] = []
         for index in sorted(uses):
             chunk = source.receipt.chunks[index]
-            if not ranges or not _continues(ranges[-1], chunk):
+            if not ranges or not continues(ranges[-1].chunks[0][0], ranges[-1].chunks[-1][0], chunk):
                 ranges.append(Range(rank, keys[chunk.file], []))
             ranges[-1].chunks.append((chunk, source.starts[index], uses[index]))
         return ranges
 
-    def _data_key(self, name: str) -> str:
+    def data_key(self, name: str) -> str:
         step, _, rest = name.partition("/")
-        if step != self.head.attempt.step_folder:
-            raise CorruptCheckpointError("it names a file of another step")
-        return join(self.folder, rest)  # The folder may have been copied under any name.
+        if step == self.head.attempt.step_folder:
+            return join(self.folder, rest)  # The folder may have been copied under any name.
+        return name if self.folder else f"../{name}"
 
     async def read(self, ranges: list[Range], pool: Executor, advance: Callable[[int], None] | None = None) -> None:
         """Hands the sinks their boxes, each only after its chunk's checksum has matched."""
@@ -206,24 +209,34 @@ class Reader:
         return wanted._replace(chunks=missed)
 
     def _deliver(self, wanted: Range, data: bytes) -> None:
-        stored, base = np.frombuffer(data, np.uint8), wanted.chunks[0][0].offset
         for chunk, start, uses in wanted.chunks:
             try:
-                if chunk.offset - base + chunk.stored > len(stored):
-                    raise CorruptCheckpointError("the file ends before it does")
-                raw = codec.decode(stored[chunk.offset - base :][: chunk.stored], chunk.size, chunk.checksum)
-                _hand_out(raw, start, uses)
+                _hand_out(decode_in(data, wanted.chunks[0][0].offset, chunk), start, uses)
             except CorruptCheckpointError as error:
                 raise self._damage(wanted.key, uses, f"in the chunk at byte {chunk.offset}, {error}") from None
 
     def _damage(self, key: str, uses: list[_Use], reason: str) -> CorruptCheckpointError:
         names = some(dict.fromkeys(show(use.tensor.path) for use in uses))
+        advice = _INCREMENTAL_ADVICE if key.startswith("../") else DAMAGE_ADVICE
         return CorruptCheckpointError(
-            f"{self.storage.show(key)} is damaged where it holds {names}: {reason}.\n{DAMAGE_ADVICE}"
+            f"{self.storage.show(key)} is damaged where it holds {names}: {reason}.\n{advice}"
         )
 
-    async def verify(self, pool: Executor) -> None:
+    async def verify(self, pool: Executor, advance: Callable[[int], None] | None = None) -> None:
         """Reads and checks all that any load could read."""
+        await self.read(await self._plan_all(), pool, advance)
+
+    async def check_structure(self) -> None:
+        """Checks all metadata, and that each data file has its size."""
+        uses = {each.key: each.chunks[0][2] for each in await self._plan_all()}
+
+        async def look(file: DataFile) -> None:
+            if not await is_whole(self.storage, key := self.data_key(file.name), file):
+                raise self._damage(key, uses.get(key, []), f"it is missing, or does not have {file.size} bytes")
+
+        await each(look, [file for source in self._sources.values() for file in source.receipt.files])
+
+    async def _plan_all(self) -> list[Range]:
         await each(self._source, range(self.head.world_size))
         wants = []
         for index, entry in enumerate(self.catalog.entries):
@@ -233,7 +246,7 @@ class Reader:
             elif isinstance(entry, Tensor):
                 for holder in [0] if entry.shared else self.catalog.holders(entry):
                     wants.append(Want(index, holder, Box.whole(entry.shape), lambda box, elements: None))
-        await self.read(await self.plan(wants), pool)
+        return await self.plan(wants)
 
 
 def _hand_out(raw: codec.Bytes, start: int, uses: list[_Use]) -> None:
@@ -243,12 +256,6 @@ def _hand_out(raw: codec.Bytes, start: int, uses: list[_Use]) -> None:
             if (part := box.intersect(use.wanted)) is not None:
                 elements = raw[at : at + box.volume * element.itemsize].view(element).reshape(box.size)
                 use.sink(part, elements[part.slices_in(box)])
-
-
-def _continues(current: Range, chunk: Chunk) -> bool:
-    first, last = current.chunks[0][0], current.chunks[-1][0]
-    follows = (chunk.file, chunk.offset) == (last.file, last.offset + last.stored)
-    return follows and chunk.offset + chunk.stored - first.offset <= _RANGE_SIZE
 
 
 def _boxes_in(use: _Use, start: int, size: int) -> Iterator[tuple[Box, int]]:

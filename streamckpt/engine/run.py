@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import msgspec
-
+from ..format.envelope import seal
 from ..format.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -20,16 +19,16 @@ from ..format.errors import (
     SupersededError,
     UsageError,
 )
-from ..format.records import MetaHead, step_folder
+from ..format.records import Attempt, Claim, Gap, MetaHead, attempt_of, step_folder
 from ..format.text import some
 from ..storage import Storage
-from .files import META, read_meta_head
+from .files import META, read_claim, read_meta_head
 from .runtime import each
 
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})")
-_ATTEMPT = re.compile(r"([0-9]{6,18})-([0-9]{6,18})")
 _CLAIM = re.compile(r"([0-9]{6,18})\.json")
-_JOBS = "jobs"
+JOBS = "jobs"
+_MAX_GAPS = 1000
 
 
 class Commit(NamedTuple):
@@ -43,6 +42,18 @@ class Unreadable(NamedTuple):
     step: int
     newest: tuple[int, int] | None  # The last (job, save) in its folder. It cannot be a later one.
 
+    def may_follow(self, attempt: Attempt) -> bool:
+        return self.newest is None or self.newest > (attempt.job, attempt.save)
+
+
+class StepFolder(NamedTuple):
+    folder: str
+    names: list[str]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [attempt for name in self.names if (attempt := attempt_of(f"{self.folder}/{name}"))]
+
 
 class Listing(NamedTuple):
     commits: list[Commit]  # Oldest first.
@@ -54,7 +65,7 @@ class Listing(NamedTuple):
         for bad in self.unreadable:
             if past_damage and isinstance(bad.error, CorruptCheckpointError):
                 continue
-            if last is None or bad.newest is None or bad.newest > (last.job, last.save):
+            if last is None or bad.may_follow(last):
                 raise bad.error
         return self.commits[-1] if self.commits else None
 
@@ -88,12 +99,42 @@ async def list_run(storage: Storage) -> Listing:
         except CheckpointNotFoundError:
             pass  # Unfinished, so it does not exist.
         except (CorruptCheckpointError, FormatVersionError) as error:
-            attempts = [(int(m[1]), int(m[2])) for m in map(_ATTEMPT.fullmatch, await storage.list(folder)) if m]
+            attempts = [(each.job, each.save) for each in StepFolder(folder, await storage.list(folder)).attempts]
             listing.unreadable.append(Unreadable(error, int(folder[5:]), max(attempts, default=None)))
 
     await each(look, filter(_STEP.fullmatch, names))
     listing.commits.sort(key=lambda commit: commit.head.attempt)
     return listing
+
+
+async def survey(storage: Storage) -> list[StepFolder]:
+    """All step folders, committed or not."""
+
+    async def look(folder: str) -> StepFolder:
+        return StepFolder(folder, await storage.list(folder))
+
+    return await each(look, filter(_STEP.fullmatch, await storage.list()))
+
+
+async def latest_branch(storage: Storage) -> tuple[list[Commit], list[Unreadable]]:
+    """The latest checkpoint and its ancestors, newest first, and the unreadable ones that may be among them."""
+    listing = await list_run(storage)
+    last = listing.commits[-1].head if listing.commits else None
+    gaps = last.abandoned if last else []
+    if later := [bad for bad in listing.unreadable if last and bad.may_follow(last.attempt)]:
+        assert last is not None
+        newest = max(claims_in(await storage.list(JOBS)), default=last.attempt.job)
+        job = max(bad.newest[0] if bad.newest else newest for bad in later)
+        try:
+            gaps = gaps if job == last.attempt.job else (await read_claim(storage, claim_key(job))).abandoned
+        except (CheckpointNotFoundError, CorruptCheckpointError):
+            return [], later  # Nothing says which branch it was on.
+
+    def on_branch(job: int, save: int) -> bool:
+        return not any(gap.holds(job, save) for gap in gaps)
+
+    commits = [each for each in reversed(listing.commits) if on_branch(each.head.attempt.job, each.head.attempt.save)]
+    return commits, [bad for bad in listing.unreadable if bad.newest is None or on_branch(*bad.newest)]
 
 
 async def find(storage: Storage, step: int | None) -> Commit:
@@ -115,24 +156,30 @@ async def find(storage: Storage, step: int | None) -> Commit:
     )
 
 
-def _claims(names: Iterable[str]) -> list[int]:
+def claims_in(names: Iterable[str]) -> list[int]:
     return [int(match[1]) for match in map(_CLAIM.fullmatch, names) if match]
 
 
-async def claim(storage: Storage, listing: Listing, token: str) -> int:
-    """Takes the next job number."""
+def claim_key(job: int) -> str:
+    return f"{JOBS}/{job:06d}.json"
+
+
+async def claim(storage: Storage, listing: Listing, token: str, parent: MetaHead | None) -> Claim:
+    """Takes the next job number, for saves that go on from `parent`."""
+    present = [(commit.head.attempt.job, commit.head.attempt.save) for commit in listing.commits]
+    present += [bad.newest for bad in listing.unreadable if bad.newest]
+    gaps = [gap for gap in (parent.abandoned if parent else ()) if any(gap.holds(*each) for each in present)]
+    if len(gaps) > _MAX_GAPS:
+        gaps = [Gap(0, 0, gaps[-_MAX_GAPS].until), *gaps[1 - _MAX_GAPS :]]
+    start = (parent.attempt.job, parent.attempt.save) if parent else (0, 0)
     # Step folders may have been copied here without their claims.
-    used = [commit.head.attempt.job for commit in listing.commits]
-    used += [bad.newest[0] for bad in listing.unreadable if bad.newest]
-    job = max([0, *used, *_claims(await storage.list(_JOBS))])
-    record = msgspec.json.encode({"token": token, "time": time.time()})
+    job = max([start[0], *(job for job, _ in present), *claims_in(await storage.list(JOBS))])
     while True:
         job += 1
-        try:
-            await storage.put(f"{_JOBS}/{job:06d}.json", record, exclusive=True)
-            return job
-        except CheckpointExistsError:
-            continue
+        record = Claim(job, token, time.time(), [*gaps, Gap(*start, job)])
+        with contextlib.suppress(CheckpointExistsError):
+            await storage.put(claim_key(job), seal(record, None), exclusive=True)
+            return record
 
 
 def superseded(storage: Storage, job: int, newer: int) -> SupersededError:
@@ -143,6 +190,6 @@ def superseded(storage: Storage, job: int, newer: int) -> SupersededError:
 
 
 async def check_claim(storage: Storage, job: int) -> None:
-    newest = max(_claims(await storage.list(_JOBS)), default=job)
+    newest = max(claims_in(await storage.list(JOBS)), default=job)
     if newest > job:
         raise superseded(storage, job, newest)

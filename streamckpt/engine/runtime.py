@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -98,3 +99,12 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: i
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(results))]
+
+
+async def polls(seconds: float) -> AsyncIterator[None]:
+    """Ticks until the time is up: often at first, then about once a second."""
+    start = time.monotonic()
+    yield
+    while (waited := time.monotonic() - start) < seconds:
+        await asyncio.sleep(min(0.005 + waited / 8, 1.0))
+        yield

@@ -18,14 +18,14 @@ from ..format.errors import (
     Failure,
 )
 from ..format.records import Attempt, MetaHead, Receipt, ReceiptHead, receipt_name
-from ..storage import Storage
-from .coordinator import CommitTask, commit, missing_receipts, polls
-from .files import join, read_meta_head, read_receipt_head
-from .run import superseded
-from .runtime import each
-from .writer import Snapshot, WriteTask, attempt_key, put_receipt, write
+from ..storage import Storage, final_name
+from . import incremental
+from .coordinator import CommitTask, Trouble, commit, log_trouble, missing_receipts, tidy
+from .files import FAILED, attempt_key, read_meta_head, read_receipt, read_receipt_head
+from .run import check_claim, superseded
+from .runtime import each, polls
+from .writer import Snapshot, WriteTask, put_receipt, write
 
-_FAILED = "failed.json"
 _LAST_WORD_SECONDS = 2.0
 _TIDY_SECONDS = 10.0
 _LOOK_EVERY = 2.0  # While writing, for another rank's failure.
@@ -41,6 +41,7 @@ async def save(
     *,
     again: bool = False,
     on_written: Callable[[], None] = lambda: None,
+    on_trouble: Trouble = log_trouble,
 ) -> MetaHead:
     """Returns when the checkpoint is committed, and raises when it will not be.
 
@@ -50,10 +51,21 @@ async def save(
     try:
         await asyncio.shield(asyncio.wrap_future(staged))
         if not (again and await _receipt_head(storage, task.attempt, task.rank)):
-            await _unless_failed(storage, task.attempt, write(storage, pool, snapshot, task))
+            try:
+                await _unless_failed(storage, task.attempt, write(storage, pool, snapshot, task))
+            except CheckpointNotFoundError:
+                await check_claim(storage, task.attempt.job)  # A newer job sweeps away the files of an older one.
+                raise
         written = True
         on_written()
-        return await (commit(storage, whole, snapshot) if task.rank == 0 else _follow(storage, whole))
+        if again:
+            await _remove_strays(storage, task.attempt, task.rank, void=False)
+        if task.rank != 0:
+            return await _follow(storage, whole)
+        if again and await incremental.exists(storage, task.attempt):
+            await tidy(storage, whole, on_trouble, snapshot.is_current, replaced=True)
+            return await _follow(storage, whole)
+        return await commit(storage, whole, snapshot.is_current, on_trouble)
     except Exception as error:
         if snapshot.is_current():
             head = ReceiptHead(task.attempt, task.token, task.rank, Failure.of(error, task.rank))
@@ -70,13 +82,24 @@ async def give_up(storage: Storage, head: ReceiptHead, *, written: bool) -> None
         async with asyncio.timeout(_LAST_WORD_SECONDS):
             first = not written and await put_receipt(storage, head, Receipt())
             if (first and failure.rank == head.rank) or (written and head.rank == 0):
-                await storage.put(attempt_key(attempt, _FAILED), msgspec.json.encode(failure))
+                await storage.put(attempt_key(attempt, FAILED), msgspec.json.encode(failure))
         async with asyncio.timeout(_TIDY_SECONDS):
             # Only a receipt of failure is final. A commit that seemed to fail may have landed.
             if first or ((culprit := await _receipt_head(storage, attempt, failure.rank)) and culprit.failure):
-                names = await storage.list(join(attempt.step_folder, attempt.folder))
-                own = [name for name in names if name.startswith(f"rank-{head.rank:05d}.") and name.endswith(".data")]
-                await each(storage.delete, [attempt_key(attempt, name) for name in own])
+                await _remove_strays(storage, attempt, head.rank, void=True)
+
+
+async def _remove_strays(storage: Storage, attempt: Attempt, rank: int, *, void: bool) -> None:
+    """This rank's data files and uploads that its receipt does not name, or all of them if the attempt is void."""
+    with contextlib.suppress(CheckpointError):
+        files = [] if void else (await read_receipt(storage, attempt_key(attempt, receipt_name(rank))))[1].files
+        named, own = {file.name for file in files}, attempt_key(attempt, f"rank-{rank:05d}.")
+        for name in await storage.list(attempt.path):
+            key, final = attempt_key(attempt, name), attempt_key(attempt, final_name(name))
+            if final.startswith(own) and key not in named and (final != key or key.endswith(".data")):
+                await storage.delete(key)
+        if not void:  # A writer that fails aborts its own.
+            await each(storage.abort, [upload for upload in await storage.uploads() if upload.key.startswith(own)])
 
 
 async def _receipt_head(storage: Storage, attempt: Attempt, rank: int) -> ReceiptHead | None:
@@ -87,7 +110,7 @@ async def _receipt_head(storage: Storage, attempt: Attempt, rank: int) -> Receip
 
 async def _failure(storage: Storage, attempt: Attempt) -> Failure | None:
     with contextlib.suppress(CheckpointNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(await storage.read(attempt_key(attempt, _FAILED), 0, 1 << 16), type=Failure)
+        return msgspec.json.decode(await storage.read(attempt_key(attempt, FAILED), 0, 1 << 16), type=Failure)
     return None
 
 
@@ -126,7 +149,7 @@ async def _follow(storage: Storage, task: CommitTask) -> MetaHead:
                 raise superseded(storage, attempt.job, head.attempt.job)
         if failure := await _failure(storage, attempt):
             raise failure.error()
-    present = set(await storage.list(join(attempt.step_folder, attempt.folder)))
+    present = set(await storage.list(attempt.path))
     if missing := {rank for rank in range(task.world_size) if receipt_name(rank) not in present}:
         raise missing_receipts(attempt, missing, 2 * storage.timeout)
     raise CheckpointTimeoutError(

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from ..format import codec
 from ..format.codec import Bytes
@@ -20,7 +21,9 @@ from ..format.envelope import seal
 from ..format.errors import CheckpointError, CheckpointExistsError, UsageError
 from ..format.records import Attempt, Chunk, DataFile, Digest, Metrics, Piece, Receipt, ReceiptHead, receipt_name
 from ..storage import Storage
+from . import incremental
 from .arena import Arena
+from .files import attempt_key
 from .runtime import each
 
 FILE_SIZE = 1 << 30  # Raw bytes in a data file.
@@ -74,6 +77,7 @@ class WriteTask(Struct, frozen=True):
     metrics: Metrics
     compress: bool
     threads: int
+    base: incremental.Base | None = None
 
 
 class Snapshot(Protocol):
@@ -97,13 +101,13 @@ class Staged(NamedTuple):
         return self.arena.generation == self.generation and not (self.lent and self.arena.recalled == self.generation)
 
 
-def require_current(snapshot: Snapshot, attempt: Attempt) -> None:
-    if not snapshot.is_current():
+def require_current(is_current: bool, attempt: Attempt) -> None:
+    if not is_current:
         raise CheckpointError(f"The snapshot of step {attempt.step} was replaced before it was written out.")
 
 
-def attempt_key(attempt: Attempt, name: str) -> str:
-    return f"{attempt.step_folder}/{attempt.folder}/{name}"
+def data_key(attempt: Attempt, rank: int, writer: str, number: int) -> str:
+    return attempt_key(attempt, f"rank-{rank:05d}.{writer}-{number}.data")
 
 
 async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: WriteTask) -> None:
@@ -111,7 +115,7 @@ async def write(storage: Storage, pool: Executor, snapshot: Snapshot, task: Writ
     files: list[DataFile] = []
     try:
         receipt = await _write_data(storage, pool, snapshot, task, files)
-        require_current(snapshot, task.attempt)
+        require_current(snapshot.is_current(), task.attempt)
     except CheckpointError:
         if not snapshot.is_current():
             await _discard(storage, files)
@@ -128,19 +132,30 @@ async def _discard(storage: Storage, files: list[DataFile]) -> None:
 async def _write_data(
     storage: Storage, pool: Executor, snapshot: Snapshot, task: WriteTask, files: list[DataFile]
 ) -> Receipt:
-    chunks: list[Chunk] = []
-    writer = secrets.token_hex(4)
-    for number, spans in enumerate(_groups(_cut(task.stream.spans), FILE_SIZE)):
-        key = attempt_key(task.attempt, f"rank-{task.rank:05d}.{writer}-{number}.data")
-        made: list[Chunk] = []
-        await storage.stream(key, functools.partial(_encode_file, pool, snapshot, task, spans, number, made))
-        files.append(DataFile(key, made[-1].offset + made[-1].stored))
-        chunks += made
+    spans, writer = list(_cut(task.stream.spans)), secrets.token_hex(4)
+    found: dict[int, Chunk] = {}
+    moving: set[int] = set()
+    previous = await incremental.receipt_of(storage, task.base, task.rank) if task.base else None
+    if task.base and previous:
+        hashed = await _hash_all(pool, snapshot, spans, task.threads)
+        found, moving = await incremental.match(storage, pool, task.base, previous, hashed)
+    chunks: dict[int, Chunk] = {}  # By where each starts.
+    for moves in (False, True):  # What has not changed gets files of its own, which later saves can use whole.
+        left = [span for index, span in enumerate(spans) if index not in found and (index in moving) == moves]
+        for group in _groups(left, FILE_SIZE):
+            key, made = data_key(task.attempt, task.rank, writer, len(files)), list[Chunk]()
+            await storage.stream(key, functools.partial(_encode_file, pool, snapshot, task, group, len(files), made))
+            files.append(DataFile(key, made[-1].offset + made[-1].stored))
+            chunks.update(zip((span.start for span in group), made, strict=True))
+    numbers = {old: new for new, old in enumerate(sorted({chunk.file for chunk in found.values()}), len(files))}
+    earlier = [previous.files[old] for old in numbers] if previous else []
+    chunks.update((spans[index].start, replace(chunk, file=numbers[chunk.file])) for index, chunk in found.items())
+    ordered = [chunks[span.start] for span in spans]
     digests: list[Digest] = []
     for marks in _groups(task.stream.marks, _BATCH_SIZE):
         raws = [await snapshot.fetch(mark.start, mark.size) for mark in marks]
         digests += await asyncio.get_running_loop().run_in_executor(pool, _digest, marks, raws)
-    return Receipt(files, chunks, task.stream.pieces, task.values, digests, task.metrics)
+    return Receipt([*files, *earlier], ordered, task.stream.pieces, task.values, digests, task.metrics)
 
 
 async def put_receipt(storage: Storage, head: ReceiptHead, receipt: Receipt) -> bool:
@@ -156,6 +171,10 @@ def _cut(spans: list[Span]) -> Iterator[Span]:
     for span in spans:
         for at in range(0, span.size, codec.CHUNK_SIZE):
             yield Span(span.start + at, min(codec.CHUNK_SIZE, span.size - at), span.word_size)
+
+
+def _extent(spans: list[Span]) -> tuple[int, int]:
+    return spans[0].start, spans[-1].start + spans[-1].size - spans[0].start
 
 
 def _groups(spans: Iterable[S], limit: int) -> Iterator[list[S]]:
@@ -180,9 +199,9 @@ async def _encode_file(
 
     async def top_up() -> None:
         while batches and len(running) < task.threads:
-            require_current(snapshot, task.attempt)
+            require_current(snapshot.is_current(), task.attempt)
             batch = batches.popleft()
-            data = await snapshot.fetch(batch[0].start, sum(span.size for span in batch))
+            data = await snapshot.fetch(*_extent(batch))
             running.append(loop.run_in_executor(pool, _encode_batch, data, batch, task.compress))
 
     try:
@@ -209,6 +228,18 @@ def _encode_batch(data: Bytes, spans: list[Span], compress: bool) -> tuple[memor
         encoded.append((span.size, checksum, stored))
         end += stored
     return out[:end].data, encoded
+
+
+async def _hash_all(pool: Executor, snapshot: Snapshot, spans: list[Span], threads: int) -> list[tuple[int, str]]:
+    def work(data: Bytes, batch: list[Span]) -> list[tuple[int, str]]:
+        return [(span.size, codec.checksum(data[span.start - batch[0].start :][: span.size])) for span in batch]
+
+    async def hash_batch(batch: list[Span]) -> list[tuple[int, str]]:
+        return await asyncio.get_running_loop().run_in_executor(
+            pool, work, await snapshot.fetch(*_extent(batch)), batch
+        )
+
+    return [found for batch in await each(hash_batch, _groups(spans, 4 * _BATCH_SIZE), threads) for found in batch]
 
 
 def _digest(marks: list[Mark], raws: list[Bytes]) -> list[Digest]:

@@ -45,12 +45,12 @@ def write(source: Source, out: Storage, overwrite: bool) -> None:
     tensors = [gathered.tensors[held[copy.source].entry.path] for copy in plan.copies]
     values = {at: gathered.values[item.entry.path] for at, item in enumerate(held) if isinstance(item.entry, Value)}
     token = secrets.token_hex(8)
-    attempt = Attempt(runtime.run(run.claim(out, listing, token)), 1, head.attempt.step)
+    claim = runtime.run(run.claim(out, listing, token, None))
+    attempt = Attempt(claim.job, 1, head.attempt.step)
     task = WriteTask(attempt, token, 0, plan.stream, values, head.metrics, True, thread_count(beside_training=False))
     source.begin(plan.size)
-    snapshot = source.flat(tensors)
-    runtime.run(write_rank(out, runtime.pool, snapshot, task))
-    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog), snapshot))
+    runtime.run(write_rank(out, runtime.pool, source.flat(tensors), task))
+    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog, claim.abandoned)))
 
 
 class _Gathered:

@@ -20,6 +20,7 @@ MAX_RECEIPT_BYTES = 256 << 20
 MAX_INLINE_BYTES = 1024  # Larger values stay in the receipts, even when they are equal on all ranks.
 
 Metrics = dict[str, Raw]
+_ATTEMPT = re.compile(r"step-([0-9]{8,19})/([0-9]{6,18})-([0-9]{6,18})")
 _DATA_FILE = re.compile(r"step-[0-9]{8,19}/[0-9]{1,19}-[0-9]{1,19}/rank-[0-9]{5,7}\.[0-9a-z-]{1,64}\.data")
 
 
@@ -38,6 +39,16 @@ class Attempt(Struct, frozen=True, order=True):
     def step_folder(self) -> str:
         return step_folder(self.step)
 
+    @property
+    def path(self) -> str:
+        return f"{self.step_folder}/{self.folder}"
+
+
+def attempt_of(path: str) -> Attempt | None:
+    match = _ATTEMPT.fullmatch(path)
+    attempt = Attempt(int(match[2]), int(match[3]), int(match[1])) if match else None
+    return attempt if attempt and attempt.path == path else None
+
 
 def step_folder(step: int) -> str:
     return f"step-{step:08d}"
@@ -45,6 +56,24 @@ def step_folder(step: int) -> str:
 
 def receipt_name(rank: int) -> str:
     return f"rank-{rank:05d}.json"
+
+
+class Gap(Struct, frozen=True, array_like=True):
+    """Job `until` went on from (job, save), and so abandoned the saves that had come between."""
+
+    job: Count
+    save: Count
+    until: Count
+
+    def holds(self, job: int, save: int) -> bool:
+        return (self.job, self.save) < (job, save) and job < self.until
+
+
+class Claim(Struct, frozen=True):
+    job: Count
+    token: str
+    time: float
+    abandoned: list[Gap]  # As in each of the job's meta.json, for when that is damaged.
 
 
 class MetaHead(Struct, frozen=True):
@@ -57,6 +86,12 @@ class MetaHead(Struct, frozen=True):
     raw_bytes: Count
     stored_bytes: Count
     metrics: Metrics
+    abandoned: list[Gap] = []
+    referenced_bytes: Count = 0  # Stored by earlier saves.
+
+    def continues(self, attempt: Attempt) -> bool:
+        """Whether that is this checkpoint, or one of its ancestors."""
+        return attempt <= self.attempt and not any(gap.holds(attempt.job, attempt.save) for gap in self.abandoned)
 
 
 class Meta(Struct, frozen=True):
@@ -64,6 +99,7 @@ class Meta(Struct, frozen=True):
     values: dict[int, Raw]  # By entry: the tiny values that are equal on all their holders.
     differing: list[int]  # The per-rank entries that are not equal on all their holders.
     receipts: list[str]  # Each rank's checksum.
+    references: list[str] = []  # The data files of earlier saves that the receipts name.
 
     def check(self, head: MetaHead) -> None:
         if len(self.receipts) != head.world_size:
@@ -117,13 +153,16 @@ class Receipt(Struct, frozen=True):
     digests: list[Digest] = []
     metrics: Metrics = {}
 
-    def check(self, catalog: Catalog) -> None:
-        """Raises unless every name, index and range stays in bounds."""
+    def check_files(self) -> None:
         if not all(_DATA_FILE.fullmatch(file.name) for file in self.files):
             raise CorruptCheckpointError("it names a file that is not a data file of its run")
         for chunk in self.chunks:
             if chunk.file >= len(self.files) or chunk.offset + chunk.stored > self.files[chunk.file].size:
                 raise CorruptCheckpointError("a chunk lies outside its file")
+
+    def check(self, catalog: Catalog) -> None:
+        """Raises unless every name, index and range stays in bounds."""
+        self.check_files()
         entries, end = catalog.entries, 0
         for piece in self.pieces:
             entry = entries[piece.entry] if piece.entry < len(entries) else None

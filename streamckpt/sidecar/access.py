@@ -28,6 +28,8 @@ class Access(NamedTuple):
 
 
 async def access_to(storage: Storage) -> Access:
+    if re.match(r"\w+::", storage.url):
+        raise UsageError("The sidecar cannot be sure to read a chained URL as this process does.\nPass daemon=False.")
     options = await storage.portable_options()
     try:
         encoded = PLAIN.dumps(options)
@@ -41,10 +43,6 @@ async def access_to(storage: Storage) -> Access:
 
 def ambient(url: str) -> dict[str, str]:
     """Checksums of the environment variables that the URL's backend may read, and that no option replaces."""
-    schemes = re.findall(r"(\w+):[:/]", url) if re.match(r"(?!s3a?://)[\w:+.-]+://", url) else []
-    prefixes = tuple(
-        prefix
-        for scheme in schemes
-        for prefix in (("AWS_",) if scheme in ("s3", "s3a") else _AMBIENT.get(scheme, (f"{scheme.upper()}_",)))
-    )
+    scheme = url.partition("://")[0]
+    prefixes = () if url.startswith("/") or scheme in ("s3", "s3a") else _AMBIENT.get(scheme, (f"{scheme.upper()}_",))
     return {name: checksum(os.fsencode(value)) for name, value in os.environ.items() if name.startswith(prefixes)}

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ..engine import probe
 from ..engine import save as engine
 from ..engine.arena import Descriptor
-from ..engine.coordinator import CommitTask
+from ..engine.coordinator import CommitTask, Trouble
 from ..engine.runtime import Runtime
 from ..engine.writer import Staged, Stream, WriteTask
 from ..format.entries import Catalog
@@ -28,12 +28,13 @@ from ..format.text import printable
 from . import messages
 from .access import Access, access_to, ambient
 from .connection import PATIENCE
-from .launch import Address, reach
+from .launch import VARIABLE, Address, reach
 from .link import Link, Lost
 
 T = TypeVar("T")
 log = logging.getLogger("streamckpt")
 _KNOCK_SECONDS = 1.0  # How long a save waits for a sidecar that may be back.
+_SHARE_FOR_RETRIES = 0.02  # Of the time, at most, goes to a sidecar that is back but of no use.
 _OPEN_SECONDS = 90.0  # For the sidecar's probe, which has retries of its own.
 _NO_CATALOG = Catalog([], [], [])
 
@@ -48,7 +49,8 @@ class Sidecar:
         self._link: Link | None = None
         self._access: Access | None = None  # None until the run is open on this link.
         self._adopted: Stream | None = None
-        self._warned = False
+        self._warned: set[str] = set()
+        self._retry_at = 0.0
 
     def attach(self) -> None:
         """Waits briefly for a sidecar that is starting. Raises if there is none, or it cannot reach the run."""
@@ -57,7 +59,10 @@ class Sidecar:
             try:
                 self._link = link = reach(self._address, self._patience)
                 if not link.greeted.wait(self._patience):
-                    raise Lost(f"it did not answer for {self._patience:g} s")
+                    raise DaemonError(
+                        f"The sidecar at {self._address} hangs: it did not answer for {self._patience:g} s.\n"
+                        f"Wake or kill its process{f', {link.pid}' if link.pid else ''}. Or pass daemon=False."
+                    )
                 return self._open(link)
             except (Lost, FileNotFoundError, ConnectionRefusedError, BlockingIOError) as error:
                 if isinstance(error, CheckpointError) and not isinstance(error, Lost):
@@ -74,7 +79,7 @@ class Sidecar:
         return DaemonError(
             f"Could not attach to a sidecar at {self._address}: {reason}\n"
             "Start one with `streamckpt-daemon serve --socket PATH`, as this user or with --allow-user. "
-            "Or pass daemon=False."
+            f"Or pass daemon=False, or set {VARIABLE} to 0."
         )
 
     def _open(self, link: Link) -> None:
@@ -96,29 +101,36 @@ class Sidecar:
 
     def refresh(self) -> None:
         """Between saves: attaches again if a sidecar is back, and passes on credentials that were renewed."""
+        if self._link is not None and (self._link.lost or self._link.leaving):
+            self._warn(self._link.lost or "it is shutting down")
+            self.close(going_on=True)
+        began = time.monotonic()
+        if began < self._retry_at:
+            return
         try:
-            if self._link is not None and (self._link.lost or self._link.leaving):
-                self._warn(self._link.lost or "it is shutting down", "Saves are written by a thread of this process")
-                self.close()
             if self._link is None:
                 self._link = reach(self._address, self._patience)
                 self._link.greeted.wait(_KNOCK_SECONDS)  # If it hangs, later saves look again without waiting.
-            link = self._link
+            link, runtime = self._link, self._runtime
             usable = link.greeted.is_set() and not link.leaving
-            if usable and (self._access is None or self._access != self._runtime.run(access_to(self._runtime.storage))):
+            if usable and (self._access is None or self._access != runtime.run(access_to(runtime.storage))):
                 self._open(link)
                 if self._warned:
                     log.info("attached to the sidecar at %s again", self._address)
-                self._warned = False
+                self._warned.clear()
         except (OSError, CheckpointError) as error:
-            self._warn(printable(str(error).partition("\n")[0]), "Saves are written by a thread of this process")
-            self.close()
+            refused = isinstance(error, CheckpointError) and not isinstance(error, Lost)
+            self._warn(printable(str(error).partition("\n")[0]), kind="refused" if refused else "lost")
+            self.close(going_on=True)
+            if refused or time.monotonic() - began > _KNOCK_SECONDS:
+                self._retry_at = began + (time.monotonic() - began) / _SHARE_FOR_RETRIES
 
-    def _warn(self, reason: str, consequence: str) -> None:
-        if not self._warned:
-            self._warned = True
+    def _warn(self, reason: str, also: str = "", kind: str = "lost") -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
             warn_in_background(
-                f"Lost the sidecar at {self._address}: {reason.rstrip('.')}. {consequence}, until a sidecar is back."
+                f"Lost the sidecar at {self._address}: {reason.rstrip('.')}. "
+                f"A thread of this process {also}writes later saves, until a sidecar is back."
             )
 
     def _tell(self, message: object) -> None:
@@ -132,11 +144,17 @@ class Sidecar:
                 return self._link.ask(message, kind)
         return None
 
-    def neighbours(self) -> list[messages.RankStatus]:
-        """The ranks of other jobs on this run that the sidecar serves, or has outlived."""
+    def neighbours(self) -> list[messages.RankStatus] | None:
+        """The ranks of other jobs on this run that the sidecar serves, or has outlived. None if it does not answer."""
+        if self._link is None or self._link.lost or self._access is None:
+            self.refresh()
+        if self._link is None:  # Nothing listens there, so nothing is being written.
+            return []
         answer = self._ask(messages.Inquire(), messages.Report)
         place = self._access and self._access.place
-        return [each for each in answer[0].ranks if each.place == place and each.token != self._token] if answer else []
+        return (
+            [each for each in answer[0].ranks if each.place == place and each.token != self._token] if answer else None
+        )
 
     def borrow(self) -> dict[int, Descriptor]:
         answer = self._ask(messages.Borrow(), messages.Lent)
@@ -145,13 +163,13 @@ class Sidecar:
     def release(self, *, everything: bool) -> None:
         self._ask(messages.Release(everything), messages.Done)
 
-    def expect(self, attempt: Attempt) -> None:
+    def expect(self, attempt: Attempt | None) -> None:
         self._tell(messages.Expect(attempt))
 
     def drop(self, verdict: messages.Verdict) -> None:
         self._tell(verdict)
 
-    def begin(self, snapshot: Staged, task: WriteTask, whole: CommitTask) -> Oversee | None:
+    def begin(self, snapshot: Staged, task: WriteTask, whole: CommitTask, on_trouble: Trouble) -> Oversee | None:
         """Hands over a save that is about to be staged. Returns what sees it through, or None if not attached."""
         link = self._link
         if link is None or self._access is None:
@@ -164,7 +182,7 @@ class Sidecar:
             self._adopted = task.stream
         bare = replace(task, stream=Stream([], [], [])), replace(whole, catalog=_NO_CATALOG)
         link.tell(messages.Begin(*bare, snapshot.generation))
-        return functools.partial(self._oversee, verdict, snapshot, task, whole)
+        return functools.partial(self._oversee, verdict, snapshot, task, whole, on_trouble)
 
     def staged(self) -> None:
         self._tell(messages.Staged())
@@ -175,16 +193,19 @@ class Sidecar:
         snapshot: Staged,
         task: WriteTask,
         whole: CommitTask,
+        on_trouble: Trouble,
         staged: Future[None],
     ) -> MetaHead:
         try:
             await asyncio.shield(asyncio.wrap_future(staged))
             verdict = await asyncio.wrap_future(pending)
         except Lost as error:
-            self._warn(str(error), f"A thread of this process finishes step {task.attempt.step} and writes later saves")
+            self._warn(str(error), f"finishes step {task.attempt.step} and ")
         except Exception as error:  # Staging failed, which the engine records below.
             self.drop(messages.Verdict(task.attempt, None, Failure.of(error, task.rank)))
         else:
+            for trouble in verdict.troubles:
+                on_trouble(*trouble)
             if verdict.head is not None:
                 return verdict.head
             assert verdict.failure is not None
@@ -193,9 +214,11 @@ class Sidecar:
             pending.cancel()
         snapshot.arena.recall(snapshot.generation)
         runtime = self._runtime
-        return await engine.save(runtime.storage, runtime.pool, snapshot, staged, task, whole, again=True)
+        return await engine.save(
+            runtime.storage, runtime.pool, snapshot, staged, task, whole, again=True, on_trouble=on_trouble
+        )
 
-    def close(self) -> None:
+    def close(self, *, going_on: bool = False) -> None:
         link, self._link, self._access, self._adopted = self._link, None, None, None
         if link is not None:
-            link.close()
+            link.close(going_on=going_on)

@@ -70,8 +70,9 @@ class Connection:
         return connection
 
     @property
-    def peer_uid(self) -> int:
-        return int(_PEER.unpack(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[1])
+    def peer(self) -> tuple[int, int]:
+        """Its process id, which is 0 from another container, and its user id."""
+        return _PEER.unpack(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))[:2]
 
     def _ready(self, event: int, seconds: float | None) -> bool:
         poll = select.poll()

@@ -24,7 +24,7 @@ VARIABLE = "STREAMCKPT_DAEMON"
 _IDLE_EXIT = "2min"
 _START_SECONDS = 30.0
 _MAX_LOG_BYTES = 1 << 20
-_SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
+_SWITCH = dict.fromkeys(("", "0", "false", "no", "off"), False) | dict.fromkeys(("1", "true", "yes", "on"), True)
 
 
 class Address(NamedTuple):
@@ -70,7 +70,7 @@ def connect(path: str, patience: float) -> Link:
     """Raises OSError if nothing listens there."""
     connection = Connection.to(path, Reply, patience)
     # In a folder like /tmp anyone can make the socket first, and would be sent this job's credentials.
-    if connection.peer_uid not in (0, os.geteuid()) and os.stat(os.path.dirname(path)).st_mode & stat.S_ISVTX:
+    if connection.peer[1] not in (0, os.geteuid()) and os.stat(os.path.dirname(path)).st_mode & stat.S_ISVTX:
         connection.close()
         raise DaemonError(
             f"{printable(path)} is another user's socket, in a folder where anyone can make one.\n"
@@ -104,7 +104,7 @@ def reach(address: Address, patience: float) -> Link:
 
 def _start(address: Address) -> subprocess.Popen[bytes]:
     # It outlives this job, so it gets neither its credentials nor its folder.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
     environment.setdefault(f"{VARIABLE}_IDLE_EXIT", _IDLE_EXIT)
     if "PYTHONPATH" in environment:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep)))

@@ -26,7 +26,7 @@ class Lost(DaemonError):
 class Link:
     def __init__(self, connection: Connection) -> None:
         self.lost: str | None = None  # Why it is of no more use.
-        self.leaving = False
+        self.leaving, self.pid = False, connection.peer[0]
         self.greeted = threading.Event()  # Also set when it is lost.
         self._connection = connection
         self._replies: queue.SimpleQueue[tuple[Any, list[Descriptor]]] = queue.SimpleQueue()
@@ -116,11 +116,12 @@ class Link:
             with contextlib.suppress(InvalidStateError):
                 awaited[1].set_exception(Lost(self.lost))
 
-    def close(self) -> None:
-        """A save that is staged goes on in the sidecar."""
+    def close(self, *, going_on: bool = False) -> None:
+        """A save that is staged goes on in the sidecar. One that is not fails, unless the trainer is `going_on`."""
         self._awaited, self._connection.patience = None, 0
         with contextlib.suppress(OSError):
-            self._connection.send(Bye())
+            if going_on:
+                self._connection.send(Bye())
         self._connection.stop_listening()
         self._thread.join()
         self._connection.close()

@@ -59,7 +59,7 @@ class Adopt(_Message, frozen=True):
 class Expect(_Message, frozen=True):
     """Sent before any rank begins the save, so that the others are told if this one dies."""
 
-    attempt: Attempt
+    attempt: Attempt | None  # None takes it back.
 
 
 class Begin(_Message, frozen=True):
@@ -85,7 +85,7 @@ class Release(_Message, frozen=True):
 
 
 class Bye(_Message, frozen=True):
-    """The trainer leaves of its own accord."""
+    """The trainer goes on without this connection. An end without it means that the trainer has gone."""
 
 
 class Inquire(_Message, frozen=True):
@@ -117,6 +117,7 @@ class Verdict(_Message, frozen=True):
     attempt: Attempt
     head: MetaHead | None
     failure: Failure | None
+    troubles: list[tuple[str, str]] = []
 
 
 class Lent(_Message, frozen=True):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..engine.coordinator import replica_mismatch
 from ..engine.plan import Plan
+from ..engine.tally import replica_mismatch
 from ..format.boxes import Box, Shape
 from ..format.entries import Container, Entry, Link, Tensor, Value
 from ..format.names import Path, Patterns, key_of

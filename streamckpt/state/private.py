@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -176,3 +177,15 @@ def uncompiled(value: Any) -> Any:
 def hook_tables(attributes: dict[str, Any]) -> list[dict[int, Any]]:
     """Of a module's __dict__: each maps a hook's id to the hook, or to a flag about it."""
     return [attributes[name] for name in vars(nn.Module()) if "_hooks" in name and name in attributes]
+
+
+def when_a_worker_starts(callback: Callable[[], None]) -> None:
+    """Calls it if this process becomes a DataLoader worker, torch's or torchdata's, before that starts any thread."""
+    hooks: Any = torch.utils.data._utils.signal_handling
+    own = hooks._set_worker_signal_handlers
+
+    def both() -> None:
+        own()
+        callback()
+
+    hooks._set_worker_signal_handlers = both

@@ -18,7 +18,14 @@ import torch.distributed as dist
 import xxhash
 
 from ..engine.runtime import Runtime, check_timeout
-from ..format.errors import CheckpointError, CheckpointTimeoutError, Failure, RankMismatchError, UsageError
+from ..format.errors import (
+    CheckpointError,
+    CheckpointTimeoutError,
+    CorruptCheckpointError,
+    Failure,
+    RankMismatchError,
+    UsageError,
+)
 from ..format.text import name_ranks
 from ..storage import StorageOptions, Url
 
@@ -26,6 +33,7 @@ T = TypeVar("T")
 Group = Union["dist.ProcessGroup", Literal["local"], None]
 
 _CHECK_IN = datetime.timedelta(seconds=1)  # A rank that has waited this long tells the store that it is here.
+_DAMAGE = CorruptCheckpointError.__name__
 _ADVICE = "Every rank must make this call. To act on one rank alone, pass group='local'."
 
 
@@ -38,6 +46,11 @@ class _Message(msgspec.Struct, array_like=True):
     call: str
     failure: Failure | None
     result: msgspec.Raw
+
+
+def _gravest(messages: dict[bytes, _Message]) -> Failure:
+    """Damage comes last. So all ranks raise it or none does, and they fall back together or not at all."""
+    return min((each.failure for each in messages.values() if each.failure), key=lambda each: each.type == _DAMAGE)
 
 
 class _Channel:
@@ -144,7 +157,8 @@ class Ranks:
             )
             payloads = self._exchange(payload, call)
             messages = {text: msgspec.msgpack.decode(text, type=_Message) for text in dict.fromkeys(payloads)}
-            if own is None:
+            if own is None or (isinstance(own, CorruptCheckpointError) and _gravest(messages).type != _DAMAGE):
+                own = None
                 self._check(messages, payloads)
                 results = {text: msgspec.msgpack.decode(m.result, type=kind) for text, m in messages.items()}
                 return [results[text] for text in payloads]
@@ -160,9 +174,8 @@ class Ranks:
 
     @staticmethod
     def _check(messages: dict[bytes, _Message], payloads: list[bytes]) -> None:
-        for message in messages.values():
-            if message.failure:
-                raise message.failure.error()
+        if any(message.failure for message in messages.values()):
+            raise _gravest(messages).error()
         if len({message.call for message in messages.values()}) > 1:
             callers = defaultdict(list)
             for rank, text in enumerate(payloads):

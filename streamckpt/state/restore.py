@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,7 +25,7 @@ from .messages import check_only, explain_names, name_all, unused_of, warn_about
 from .ranks import Ranks, union
 from .saved import Node, Saved
 
-_PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
+PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
 
 
 class Outcome(NamedTuple):
@@ -67,46 +67,21 @@ def detached(
     )
 
 
-def in_place(
-    runtime: Runtime,
-    ranks: Ranks,
-    state: Mapping[Any, Any],
-    step: int | None,
-    choice: Choice,
-    *,
-    resuming: bool,
-    arenas: Mapping[int, Descriptor] | None = None,
-) -> Outcome | None:
-    """None if `resuming` finds the run empty."""
-    call = f"{'resume' if resuming else 'load'}(step={step})"
+class Place(NamedTuple):
+    folder: str
+    checksum: str
 
-    def locate() -> tuple[str, str] | None:
-        # One rank looks, since two listings of a live run may differ.
-        if ranks.rank != 0:
-            return None
-        if resuming and step is None:
-            commit = runtime.run(run.list_run(runtime.storage)).latest()
-        else:
-            commit = runtime.run(run.find(runtime.storage, step))
-        return commit and (commit.folder, commit.checksum)
 
-    found = ranks.agree(call, locate, tuple[str, str] | None)[0]
-    if found is None:
-        return None
-    restore = _Restore(runtime, ranks, state, choice, resuming)
-    reports = ranks.agree(call, lambda: restore.prepare(*found), _Report)
-    missing, unexpected = restore.judge(reports)
-    reader = restore.binder.saved.reader
-    reader.arenas = arenas or {}
-    with _changing(restore.binder.touched), contextlib.ExitStack() as stack:
-        stack.callback(setattr, reader, "arenas", {})  # The reader lives until the next collection.
-        ranks.agree(call, restore.read)
-        # Separately, since a load_state_dict may use collectives, and would hang if one rank had dropped out.
-        ranks.agree(call, restore.apply)
-    saved = restore.binder.saved
-    stored = frozenset(node.path for node in saved.root.walk() if not isinstance(saved.first(node), Omitted))
-    from_memory = reader.from_memory / max(reader.from_memory + reader.from_storage, 1)
-    return Outcome(reader.head, state, missing, unexpected, restore.position, stored, from_memory)
+def locate(runtime: Runtime, ranks: Ranks, call: str, step: int | None) -> Place:
+    """One rank looks, since two listings of a live run may differ."""
+
+    def find() -> Place:
+        commit = runtime.run(run.find(runtime.storage, step))
+        return Place(commit.folder, commit.checksum)
+
+    place = ranks.agree(call, lambda: None if ranks.rank else find(), Place | None)[0]
+    assert place is not None
+    return place
 
 
 @contextlib.contextmanager
@@ -115,20 +90,47 @@ def _changing(objects: list[object]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        error.args = (f"{error}\n{_PARTIAL}",)
+        error.args = (f"{error}\n{PARTIAL}",)
         raise
     except Exception as error:
-        raise CheckpointError(f"{type(error).__name__}: {error}\n{_PARTIAL}") from error
+        raise CheckpointError(f"{type(error).__name__}: {error}\n{PARTIAL}") from error
     set_half_restored(objects, False)
 
 
-class _Restore:
+class InPlace:
     def __init__(
-        self, runtime: Runtime, ranks: Ranks, state: Mapping[Any, Any], choice: Choice, resuming: bool
+        self,
+        runtime: Runtime,
+        ranks: Ranks,
+        call: str,
+        state: Mapping[Any, Any],
+        choice: Choice,
+        *,
+        resuming: bool,
+        overwritten: Iterable[Path] = (),
     ) -> None:
+        """`overwritten` are live tensors that a failed restore has written to, and that this one must replace."""
         self.runtime, self.ranks, self.state, self.choice, self.resuming = runtime, ranks, state, choice, resuming
+        self.overwritten, self.applying = set(overwritten), False
         self.random: dict[str, Any] = {}
         self.position: loaders.Position | None = None
+        self._call = call
+
+    def run(self, place: Place, arenas: Mapping[int, Descriptor]) -> Outcome:
+        ranks, call = self.ranks, self._call
+        missing, unexpected = self.judge(ranks.agree(call, lambda: self.prepare(*place), _Report))
+        saved = self.binder.saved
+        reader = saved.reader
+        reader.arenas = arenas
+        with _changing(self.binder.touched):
+            self.overwritten |= self.binder.targets.in_place
+            ranks.agree(call, self.read)
+            # Separately, since a load_state_dict may use collectives, and would hang if one rank had dropped out.
+            self.applying = True
+            ranks.agree(call, self.apply)
+        stored = frozenset(node.path for node in saved.root.walk() if not isinstance(saved.first(node), Omitted))
+        from_memory = reader.from_memory / max(reader.from_memory + reader.from_storage, 1)
+        return Outcome(reader.head, self.state, missing, unexpected, self.position, stored, from_memory)
 
     def prepare(self, folder: str, checksum: str) -> _Report:
         runtime, ranks = self.runtime, self.ranks
@@ -153,6 +155,12 @@ class _Restore:
         binder.findings.tied_to_excluded += [
             p for p, found in binder.excluded.items() if binder.targets.is_written(found)
         ]
+        if stale := sorted(self.overwritten - binder.targets.in_place):
+            raise StateMismatchError(
+                f"{name_all(stale)} may now hold values of the damaged checkpoint, and "
+                f"{runtime.storage.show(folder)} has none to replace them.\n"
+                f"Start again, with resume(step={reader.head.attempt.step})."
+            )
         self._ranges = runtime.run(reader.plan(binder.targets.wants))
         return _Report(
             bytes(binder.wanted),

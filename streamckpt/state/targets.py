@@ -51,6 +51,7 @@ class Targets:
     def __init__(self, cast: bool, new_dtype: NewDtype) -> None:
         self.problems: list[str] = []
         self.wants: list[Want] = []
+        self.in_place: set[Path] = set()  # The live tensors that reading writes to.
         self._cast, self._new_dtype = cast, new_dtype
         self._taken: dict[Hashable, tuple[Hashable, Path, Spread]] = {}  # By a live tensor's identity.
         self._given: dict[Hashable, Any] = {}  # By source, so that what was tied is tied again.
@@ -81,6 +82,7 @@ class Targets:
             source, other, _ = self._taken.get(found.identity(), (_source(pick), path, found))
             if source == _source(pick):
                 self._fill(path, pick, found, live)
+                self.in_place.add(path)
             else:
                 self.problems.append(
                     f"{show(path)} and {show(other)} are one tensor here, but were saved as two. "
@@ -118,6 +120,7 @@ class Targets:
             writable = not isinstance(request.live, np.ndarray) or can_share(request.live)
             if found and writable and (taken[0] == source if taken else large):
                 self._fill(request.path, request.pick, found, request.live)
+                self.in_place.add(request.path)
                 request.value = request.live
                 self._lent += [] if taken else [(request.path, found)]
             else:

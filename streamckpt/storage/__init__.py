@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 
 from ..format.errors import MissingExtraError, UsageError
 from .base import Blocks, Storage
-from .local import LocalStorage
+from .local import UMASK, LocalStorage, final_name
 
-__all__ = ["Blocks", "Storage", "StorageOptions", "Url", "open_storage", "pinned"]
+__all__ = ["Blocks", "Storage", "StorageOptions", "Url", "final_name", "open_storage", "pinned"]
 
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -43,7 +43,7 @@ def open_storage(url: Url, options: StorageOptions, timeout: float) -> Storage:
         raise UsageError("storage_options must be a dict of arguments for the fsspec backend.")
     match = _SCHEME.match(text)
     if match is None:
-        return LocalStorage(text, {}, timeout)
+        return LocalStorage(text, {UMASK: (options or {}).get(UMASK)}, timeout)
     if match[1] in ("s3", "s3a"):
         try:
             from .s3 import S3Storage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import contextlib
 import errno
 import logging
@@ -11,7 +12,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..format.errors import (
     CheckpointError,
@@ -56,8 +57,13 @@ def _secrets(options: Mapping[str, Any], secret: bool = False) -> list[str]:
     return found
 
 
+class Upload(NamedTuple):
+    key: str
+    id: str
+
+
 class Storage(ABC):
-    """The files below one URL. Keys are relative, use `/`, and are never patterns."""
+    """The files below one URL. Keys are relative, use `/`, and are never patterns. A read may begin with `../`."""
 
     _ACCESS_ADVICE = "Check the credentials and storage_options, and that they allow this."
 
@@ -93,6 +99,19 @@ class Storage(ABC):
             if await self.read(key, 0, len(data) + 1) != data:
                 raise
 
+    async def replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+        """Replaces a small file if `allowed`, which may read it, says so. Returns whether it did.
+
+        Raises CheckpointExistsError if another writer has replaced it since, however long ago `allowed` answered.
+        """
+        return await self._request("write", key, lambda: self._replace(key, data, allowed))
+
+    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+        """For a backend that has no way to tell."""
+        if replacing := await allowed():
+            await self._put(key, data, False)
+        return replacing
+
     async def stream(self, key: str, source: Blocks) -> None:
         """Writes a large file durably. A failure leaves no part of it behind, if storage still answers."""
 
@@ -117,10 +136,22 @@ class Storage(ABC):
         """The sorted names of the files and folders in a folder, never from a cache. A missing folder is empty."""
         return sorted(await self._request("list", folder, lambda: self._list(folder)))
 
-    async def delete(self, key: str) -> None:
-        """Removes a file, if it is there, and its folder if that is left empty and is not the root."""
+    async def delete(self, key: str, *, durably: bool = False) -> None:
+        """Removes a file, if it is there, and the folders below the root that this leaves empty."""
         with contextlib.suppress(CheckpointNotFoundError):
             await self._request("delete", key, lambda: self._delete(key))
+        if durably:
+            await self._request("delete", key, lambda: self._sync_removal(key))
+
+    async def _sync_removal(self, key: str) -> None:  # noqa: B027
+        """For a backend that could bring the file back after a power cut."""
+
+    async def uploads(self) -> builtins.list[Upload]:
+        """Those that were begun and never ended, if the backend keeps them outside its listings."""
+        return []
+
+    async def abort(self, upload: Upload) -> None:  # noqa: B027
+        """Drops one of `uploads`."""
 
     async def close(self) -> None:  # noqa: B027
         """Releases connections."""

@@ -47,6 +47,8 @@ class GenericStorage(Storage):
         return {name: _absolute(value) if _NAMES_A_FILE.search(name) else value for name, value in options.items()}
 
     def _path(self, key: str) -> str:
+        if key.startswith("../"):
+            return f"{posixpath.dirname(self._root)}/{key[3:]}"
         return f"{self._root}/{key}" if key else self._root
 
     async def _run(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
@@ -103,7 +105,6 @@ class GenericStorage(Storage):
 
     async def _delete(self, key: str) -> None:
         await self._run(self._fs.rm_file, self._path(key))
-        folder = posixpath.dirname(key)
-        if folder and not await self._list(folder):
+        while (key := posixpath.dirname(key)) and not await self._list(key):
             with contextlib.suppress(OSError, NotImplementedError):
-                await self._run(self._fs.rmdir, self._path(folder))
+                await self._run(self._fs.rmdir, self._path(key))

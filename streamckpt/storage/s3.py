@@ -7,20 +7,24 @@ from a listing cache, and treat brackets in a name as a pattern.
 from __future__ import annotations
 
 import asyncio
+import builtins
 import contextlib
+import functools
 import os
 import posixpath
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import aiohttp
 import botocore.exceptions as boto
+from aiobotocore.session import AioSession
+from botocore.loaders import create_loader
 from botocore.utils import get_environ_proxies
 from s3fs import S3FileSystem
 
 from ..format.errors import CheckpointError, CheckpointNotFoundError, UsageError
-from .base import Block, Storage
+from .base import Block, Storage, Upload
 
 PART_SIZE = 8 << 20  # The client holds about three copies of each part that is in flight.
 _SMALL_PARTS = 8000  # An upload has at most 10,000 parts, so those of a huge merged file grow 16-fold after these.
@@ -33,6 +37,7 @@ _DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com(\.cn)
 _CLIENT_SETTINGS = ("s3", "request_checksum_calculation", "response_checksum_validation")
 _IDENTITY = ("key", "secret", "token", "username", "password", "profile", "session", "endpoint_url")
 _CLIENT_IDENTITY = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url")
+_loader = functools.cache(create_loader)
 
 
 def _code(error: BaseException) -> tuple[str, int]:
@@ -51,6 +56,10 @@ class S3Storage(Storage):
         own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
         self._fs = S3FileSystem(**options | own)
         self._fs.retries = 1
+        if self._fs.session is None:
+            self._fs.session = AioSession(**self._fs.kwargs)
+            # Each client would otherwise parse botocore's models anew, which takes 0.1 s and 15 MB.
+            self._fs.session.register_component("data_loader", _loader(os.environ.get("AWS_DATA_PATH")))
         self._bucket, key, _ = self._fs.split_path(self.url)
         if not self._bucket or "@" in self._bucket:
             raise UsageError(f"{self.show()} is not s3://bucket/prefix. Credentials go in storage_options.")
@@ -81,7 +90,8 @@ class S3Storage(Storage):
             arguments["region_name"] = client.meta.region_name
         settings = {name: value for name in _CLIENT_SETTINGS if (value := getattr(config, name, None)) is not None}
         settings["proxies"] = get_environ_proxies(endpoint)
-        return options | {"client_kwargs": arguments, "config_kwargs": settings | given["config_kwargs"]}
+        chosen = {name: value for name, value in given["config_kwargs"].items() if value is not None}
+        return options | {"client_kwargs": arguments, "config_kwargs": settings | chosen}
 
     def _is_passing(self, error: Exception) -> bool:
         code, status = _code(error)
@@ -102,7 +112,10 @@ class S3Storage(Storage):
     async def _read(self, key: str, start: int, stop: int) -> bytes:
         try:
             reply = await self._call(
-                "get_object", Key=self._prefix + key, Range=f"bytes={start}-{stop - 1}", **self._fs.req_kw
+                "get_object",
+                Key=posixpath.normpath(self._prefix + key),
+                Range=f"bytes={start}-{stop - 1}",
+                **self._fs.req_kw,
             )
         except OSError as error:
             if _code(error)[1] == 416:  # The range begins past the end.
@@ -124,6 +137,20 @@ class S3Storage(Storage):
             if not (exclusive and status == 501):
                 raise
             await self._put(key, data, False)  # This server has no conditional writes.
+
+    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+        try:
+            version = (await self._call("head_object", Key=self._prefix + key, **self._fs.req_kw))["ETag"]
+            if not await allowed():
+                return False
+            await self._call("put_object", Key=self._prefix + key, Body=data, IfMatch=version)
+        except OSError as error:
+            if _code(error)[1] in (404, 412):
+                raise FileExistsError("the object has changed") from error.__cause__
+            if _code(error)[1] != 501:
+                raise
+            await self._put(key, data, False)
+        return True
 
     async def _exists(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")
@@ -157,7 +184,7 @@ class S3Storage(Storage):
             await asyncio.gather(*sends, return_exceptions=True)
             with contextlib.suppress(CheckpointError, TimeoutError):
                 async with asyncio.timeout(_ABORT_SECONDS):
-                    await self._request("abort", key, lambda: self._call("abort_multipart_upload", **upload))
+                    await self.abort(Upload(key, upload["UploadId"]))
             if isinstance(error, CheckpointNotFoundError):
                 # The upload is gone: the server restarted, or completed it and the reply was lost. Start over.
                 raise ConnectionError("the server no longer knows the upload") from None
@@ -183,6 +210,28 @@ class S3Storage(Storage):
 
     async def _delete(self, key: str) -> None:
         await self._call("delete_object", Key=self._prefix + key)
+
+    async def uploads(self) -> builtins.list[Upload]:
+        found: list[Upload] = []
+        page: dict[str, str] = {}
+        while True:
+            ask = functools.partial(self._call, "list_multipart_uploads", Prefix=self._prefix, **page)
+            reply = await self._request("list the uploads of", "", ask)
+            keys = [(item["Key"].lstrip("/"), item["UploadId"]) for item in reply.get("Uploads", ())]
+            found += [Upload(key[len(self._prefix) :], name) for key, name in keys if key.startswith(self._prefix)]
+            markers = {
+                name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if reply.get(f"Next{name}")
+            }
+            if not reply.get("IsTruncated") or markers == page:
+                return found
+            page = markers
+
+    async def abort(self, upload: Upload) -> None:
+        call = functools.partial(
+            self._call, "abort_multipart_upload", Key=self._prefix + upload.key, UploadId=upload.id
+        )
+        with contextlib.suppress(CheckpointNotFoundError):
+            await self._request("abort", upload.key, call)
 
     async def close(self) -> None:
         if self._fs._s3 is not None:

@@ -15,15 +15,13 @@ def intercept(hook):
 
     def wrap(call, real):
         async def method(self, key, *arguments):
-            # A put goes on to stream its bytes, and is one call.
-            if call != "stream" or len(arguments) == 1:
-                await asyncio.to_thread(hook, call, key, *arguments)
+            await asyncio.to_thread(hook, "put" if call == "replace" else call, key, *arguments)
             return await real(self, key, *arguments)
 
         return method
 
     with contextlib.ExitStack() as stack:
-        for call in ("read", "put", "stream", "list", "delete"):
+        for call in ("read", "put", "replace", "stream", "list", "delete"):
             stack.enter_context(
                 mock.patch.object(LocalStorage, f"_{call}", wrap(call, getattr(LocalStorage, f"_{call}")))
             )

@@ -47,7 +47,9 @@ def read_tensors(folder):
         assert receipt["checksum"] == expected
         files, stream = receipt["body"]["files"], b""
         for size, digest, file, offset, stored in receipt["body"]["chunks"]:
-            raw = _decode((folder / files[file][0].partition("/")[2]).read_bytes()[offset : offset + stored])
+            step, _, name = files[file][0].partition("/")
+            home = folder if int(step.removeprefix("step-")) == attempt["step"] else folder.parent / step
+            raw = _decode((home / name).read_bytes()[offset : offset + stored])
             assert (len(raw), checksum(raw)) == (size, digest)
             stream += raw
         for index, (offset, size), start in receipt["body"]["pieces"]:

@@ -42,6 +42,13 @@ def proxy(server, decide):
             self.end_headers()
             self.wfile.write(data[: len(data) // 2] if fault == "cut reply" else data)
 
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # The server is down, or the client has given up.
+                super().handle()
+
+        def log_message(self, *_):
+            pass
+
         do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = relay
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:

@@ -21,7 +21,7 @@ import streamckpt
 from . import sidecars
 from .forks import CONTEXT
 
-_PATIENCE = 120
+_PATIENCE = 200
 
 
 def _rank(rank, size, port, environment, pipe, work, arguments):

@@ -32,6 +32,7 @@ class Server(NamedTuple):
     endpoint: str
     client: object
     checks_credentials: bool
+    restart: object
 
     def uploads(self, url):
         prefix = url.removeprefix(f"s3://{BUCKET}/")
@@ -76,7 +77,16 @@ def running():
     endpoint = f"http://127.0.0.1:{ports[0]}"
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         command = _command(folder, ports)
-        process = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
+        process = None
+
+        def start():
+            nonlocal process
+            if process:
+                process.terminate()
+                process.wait()
+            process = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
+
+        start()
         try:
             config = botocore.config.Config(retries={"total_max_attempts": 1})
             client = boto3.client("s3", endpoint_url=endpoint, config=config)
@@ -84,7 +94,7 @@ def running():
             while not _ready(client):
                 assert process.poll() is None and time.monotonic() < deadline, "the S3 server did not start"
                 time.sleep(0.2)
-            yield Server(endpoint, client, command[0] == "weed")
+            yield Server(endpoint, client, command[0] == "weed", start)
         finally:
             process.kill()
             process.wait()

@@ -60,8 +60,8 @@ class Controls:
 
     def hold(self, part=".data"):
         self.gate.with_suffix(".reached").unlink(missing_ok=True)
-        self.gate.with_suffix(".new").write_text(part)
-        self.gate.with_suffix(".new").replace(self.gate)
+        (new := self.gate.with_suffix(f".{os.getpid()}")).write_text(part)
+        new.replace(self.gate)
 
     def held(self):
         until(self.gate.with_suffix(".reached").exists)
@@ -82,7 +82,7 @@ class Controls:
 
 def _serve_with_a_gate(controls, environment, options):
     """The real sidecar, but a write waits while the gate's file names a part of its URL."""
-    put, stream = Storage.put, Storage.stream
+    put, stream, replace = Storage.put, Storage.stream, Storage.replace
 
     async def gate(storage, key):
         with contextlib.suppress(FileNotFoundError):
@@ -102,7 +102,15 @@ def _serve_with_a_gate(controls, environment, options):
 
         await stream(self, key, blocks)
 
-    Storage.put, Storage.stream = gated_put, gated_stream
+    async def gated_replace(self, key, data, allowed):
+        async def allowed_long_ago():
+            answer = await allowed()
+            await gate(self, f"{key} replaced")
+            return answer
+
+        return await replace(self, key, data, allowed_long_ago)
+
+    Storage.put, Storage.stream, Storage.replace = gated_put, gated_stream, gated_replace
     os.environ.clear()
     os.environ.update(environment)
     os.chdir("/")

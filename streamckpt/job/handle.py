@@ -13,11 +13,11 @@ from concurrent.futures import Future
 
 import msgspec
 
-from .format.errors import CheckpointError, Failure
-from .format.records import Attempt, MetaHead
-from .format.text import name_size, printable
-from .sidecar.messages import Verdict
-from .state.ranks import Ranks
+from ..format.errors import CheckpointError, Failure
+from ..format.records import Attempt, MetaHead
+from ..format.text import name_size, printable
+from ..sidecar.messages import Verdict
+from ..state.ranks import Ranks
 
 log = logging.getLogger("streamckpt")
 _LOOK_EVERY = 0.05
@@ -28,10 +28,11 @@ class SaveStats:
     """The sizes are those of the whole checkpoint, and the times are this rank's. None means not yet committed."""
 
     stall_seconds: float  # In the call to save.
+    wait_seconds: float = 0.0  # The part of that in which the previous save had not yet ended.
     fence_seconds: float = 0.0  # In a later optimizer step or fence(), waiting for copies on the host.
     duration_seconds: float | None = None  # From the call to the commit.
     raw_bytes: int | None = None
-    stored_bytes: int | None = None
+    stored_bytes: int | None = None  # Written by this save.
 
 
 class SaveHandle:
@@ -44,12 +45,15 @@ class SaveHandle:
         ranks: Ranks,
         board: str,
         began: float,
+        waited: float,
+        *,
         on_note: Callable[[Verdict], None] | None,
+        on_commit: Callable[[MetaHead], object] | None,
     ) -> None:
-        self._on_note = on_note
+        self._on_note, self._on_commit = on_note, on_commit
         self._attempt, self._ranks, self._board, self._began = attempt, ranks, board, began
         self._work: Future[MetaHead] | None = work
-        self._stats = SaveStats(stall_seconds=time.perf_counter() - began)
+        self._stats = SaveStats(stall_seconds=time.perf_counter() - began, wait_seconds=waited)
         self._lock = threading.Lock()
         self._verdict: Future[MetaHead] = Future()
         self._reported = False
@@ -73,6 +77,21 @@ class SaveHandle:
         self._settle()
         self._reported = True
         self._verdict.result()
+        self._announce()
+
+    def _head(self) -> MetaHead | None:
+        return self._verdict.result() if self._verdict.done() and not self._failed() else None
+
+    def _announce(self) -> None:
+        """On the user's thread, so that the callback needs no locks, and runs before the next save can prune."""
+        if self._on_commit is not None and (head := self._head()):
+            with self._lock:
+                on_commit, self._on_commit = self._on_commit, None
+            if on_commit is not None:
+                on_commit(head)
+
+    def _has_ended(self) -> bool:
+        return self._verdict.done()
 
     def _settle(self) -> None:
         # All that the work waits for has a deadline, so this needs none.

@@ -1,0 +1,56 @@
+"""The whole fault campaign. Run it from the project's root as `python -m bench.faults`, or name some of its parts."""
+
+import argparse
+import os
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+from hypothesis import HealthCheck, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+import streamckpt
+from tests.campaign import crashes, damage, fuzz, kills, machine, outages
+from tests.support import s3server
+
+
+def _outages(folder, number):
+    with s3server.running() as server:
+        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+        url = f"s3://{s3server.BUCKET}"
+        return outages.campaign(server, f"{url}/flaky", 40, number) + outages.restart(server, f"{url}/restart")
+
+
+def _machine(folder, number):
+    chosen = settings(max_examples=200, stateful_step_count=30, deadline=None, database=None)
+    run_state_machine_as_test(seed(number)(machine.Run), settings=settings(chosen, suppress_health_check=HealthCheck))
+    return Counter({"histories": 200})
+
+
+PARTS = {
+    "crashes": lambda folder, n: sum(
+        (crashes.campaign(folder, name, None, n) for name in crashes.SCENARIOS), Counter()
+    ),
+    "kills": lambda folder, n: kills.campaign(folder / "run", 200, n),
+    "outages": _outages,
+    "damage": lambda folder, n: damage.campaign(folder / "run", 10_000, n),
+    "fuzz": lambda folder, n: fuzz.records(folder, 4000, n) + fuzz.chunks(200_000, n) + fuzz.sockets(folder, 2000, n),
+    "machine": _machine,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    os.environ.update(s3server.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", streamckpt.CheckpointWarning)
+    for name in arguments.parts or PARTS:
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            counts = PARTS[name](Path(scratch), arguments.seed)
+        print(f"{name}, {time.monotonic() - began:.0f} s: " + "; ".join(f"{n} {what}" for what, n in counts.items()))

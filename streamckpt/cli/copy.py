@@ -1,0 +1,42 @@
+"""`streamckpt copy`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ..engine import copying
+from ..engine.runtime import Runtime
+from ..format.text import name_size
+from ..listing import open_checkpoint
+from ..storage import open_storage
+from .common import Json, Options, Run, Step, progress_bar, show, storage_options
+
+
+def copy(
+    url: Run,
+    out: Annotated[str, typer.Argument(help="The run to add it to, which need not exist.")],
+    step: Step = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Even if that run has got this far.")] = False,
+    option: Options = None,
+    out_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For OUT, instead of --storage-option.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a checkpoint into another run. The copy is read back, and needs no other step's files."""
+    with Runtime(url, storage_options(option)) as runtime, progress_bar("Copying") as bar:
+        reader = open_checkpoint(runtime, step)
+        target = open_storage(out, storage_options(out_option or option), runtime.storage.timeout)
+        bar.begin(2 * reader.head.raw_bytes)
+        try:
+            head = runtime.run(copying.copy(reader, target, runtime.pool, overwrite, bar.advance))
+        finally:
+            runtime.run(runtime.wind_down(target))
+    result = {
+        "step": head.attempt.step,
+        "url": target.show(head.attempt.step_folder),
+        "stored_bytes": head.stored_bytes,
+    }
+    show(result, [f"Copied and verified {name_size(head.stored_bytes)}: {result['url']}"], as_json)

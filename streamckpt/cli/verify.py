@@ -1,0 +1,50 @@
+"""`streamckpt verify`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from ..engine import run
+from ..engine.reader import Reader
+from ..engine.runtime import Runtime
+from ..format.errors import CorruptCheckpointError, UsageError
+from .app import DAMAGED
+from .common import Json, Options, Run, Step, progress_bar, show, storage_options
+
+
+def verify(
+    url: Run,
+    step: Step = None,
+    every: Annotated[bool, typer.Option("--all", help="Every checkpoint of the run.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the metadata, and the data files' sizes.")] = False,
+    option: Options = None,
+    as_json: Json = False,
+) -> None:
+    """Read a checkpoint and check every checksum."""
+    if every and step is not None:
+        raise UsageError("--all and --step exclude each other.")
+    results: list[dict[str, Any]] = []
+    with Runtime(url, storage_options(option)) as runtime, progress_bar("Verifying") as bar:
+        storage = runtime.storage
+        listing = runtime.run(run.list_run(storage)) if every else run.Listing([], [])
+        for bad in listing.unreadable:
+            if not isinstance(bad.error, CorruptCheckpointError):
+                raise bad.error
+            results.append({"step": bad.step, "ok": False, "error": str(bad.error)})
+        commits = listing.commits
+        if not commits and not results:
+            commits = [runtime.run(run.find(storage, None if step is None else run.check_step(step)))]
+        bar.begin(sum(commit.head.raw_bytes for commit in commits))
+        for commit in commits:
+            results.append({"step": commit.head.attempt.step, "ok": True, "error": None})
+            try:
+                reader = runtime.run(Reader.open(storage, commit.folder))
+                runtime.run(reader.check_structure() if quick else reader.verify(runtime.pool, bar.advance))
+            except CorruptCheckpointError as error:
+                results[-1].update(ok=False, error=str(error))
+    good = "the structure is whole" if quick else "every checksum matches"
+    lines = [line for each in results for line in f"Step {each['step']}: {each['error'] or good}".split("\n")]
+    show({"ok": (ok := all(each["ok"] for each in results)), "quick": quick, "checkpoints": results}, lines, as_json)
+    raise typer.Exit(0 if ok else DAMAGED)

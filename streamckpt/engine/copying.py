@@ -1,0 +1,97 @@
+"""Copying a checkpoint into another run. Chunks stay encoded, and are checked on the way out and once more there."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Executor
+
+from msgspec.structs import replace
+
+from ..format.errors import CheckpointExistsError, UsageError
+from ..format.records import Attempt, Chunk, DataFile, MetaHead, ReceiptHead
+from ..storage import Storage
+from . import probe, run
+from .chunks import neighbours, read_checked
+from .coordinator import CommitTask, commit
+from .files import blaming
+from .reader import Reader
+from .runtime import each
+from .writer import FILE_SIZE, data_key, put_receipt
+
+
+async def copy(
+    reader: Reader, out: Storage, pool: Executor, overwrite: bool, advance: Callable[[int], None]
+) -> MetaHead:
+    """`advance` is told of each raw byte twice."""
+    head, own = reader.head, reader.storage.url_of(reader.folder)
+    if f"{out.url}/".startswith(f"{own}/") or own.rpartition("/")[0] == out.url == reader.storage.url:
+        raise UsageError(f"{out.show()} is the source itself.\nChoose another destination.")
+    await reader.check_structure()
+    checking = probe.Probe(out, token := probe.new_token())
+    try:
+        await checking.lead()
+    finally:
+        await checking.remove()
+    listing = await run.list_run(out)
+    latest = listing.latest(past_damage=overwrite)
+    parent = latest.head if latest and latest.head.attempt.step < head.attempt.step else None
+    if not overwrite and (
+        (latest and not parent) or any(each.head.attempt.step == head.attempt.step for each in listing.commits)
+    ):
+        raise CheckpointExistsError(
+            f"{out.show()} already has step {head.attempt.step} or a later one.\n"
+            "Choose another destination, or pass --overwrite."
+        )
+    claim = await run.claim(out, listing, token, parent)
+    attempt = Attempt(claim.job, 1, head.attempt.step)
+    await each(functools.partial(_copy_rank, reader, out, pool, attempt, token, advance), range(head.world_size), 2)
+    task = CommitTask(
+        attempt, token, parent.attempt if parent else None, head.world_size, reader.catalog, claim.abandoned
+    )
+    return await commit(out, task)
+
+
+async def _copy_rank(
+    reader: Reader,
+    out: Storage,
+    pool: Executor,
+    attempt: Attempt,
+    token: str,
+    advance: Callable[[int], None],
+    rank: int,
+) -> None:
+    receipt, writer = await reader.receipt(rank), secrets.token_hex(4)
+    files: list[list[Chunk]] = []
+    placed: list[Chunk] = []
+    for chunk in receipt.chunks:
+        offset = placed[-1].offset + placed[-1].stored if placed else FILE_SIZE
+        if offset >= FILE_SIZE:
+            files.append([])
+            offset = 0
+        files[-1].append(chunk)
+        placed.append(replace(chunk, file=len(files) - 1, offset=offset))
+
+    async def checked(storage: Storage, key: str, group: list[Chunk]) -> bytes:
+        with blaming(storage, key):
+            data = await read_checked(storage, pool, key, group)
+        advance(sum(chunk.size for chunk in group))
+        return data
+
+    async def blocks(chunks: list[Chunk]) -> AsyncGenerator[bytes, None]:
+        for group in neighbours(chunks):
+            yield await checked(reader.storage, reader.data_key(receipt.files[group[0].file].name), group)
+
+    written = [
+        DataFile(data_key(attempt, rank, writer, number), sum(chunk.stored for chunk in chunks))
+        for number, chunks in enumerate(files)
+    ]
+    for file, chunks in zip(written, files, strict=True):
+        await out.stream(file.name, functools.partial(blocks, chunks))
+
+    async def read_back(group: list[Chunk]) -> None:
+        await checked(out, written[group[0].file].name, group)
+
+    await each(read_back, neighbours(placed), 4)
+    await put_receipt(out, ReceiptHead(attempt, token, rank), replace(receipt, files=written, chunks=placed))

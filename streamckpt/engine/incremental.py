@@ -1,0 +1,77 @@
+"""Finding the chunks of a snapshot that the previous checkpoint has stored already."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from concurrent.futures import Executor
+
+from msgspec import Struct
+
+from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..format.records import Attempt, Chunk, Receipt, receipt_name
+from ..storage import Storage
+from .chunks import is_whole, neighbours, read_checked
+from .files import attempt_key, read_meta_head, read_receipt
+from .runtime import each
+
+# A file that is mostly dead is let go: what is still needed of it is written once more, to a file of its own.
+_LEAST_SHARE = 0.25
+_NEGLIGIBLE = 1 << 18
+
+
+class Base(Struct, frozen=True):
+    attempt: Attempt
+    trusted: bool  # Whether this job wrote it or restored all of it. If not, a chunk is read before it is referenced.
+
+
+async def exists(storage: Storage, attempt: Attempt) -> bool:
+    with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
+        return (await read_meta_head(storage, attempt.step_folder)).head.attempt == attempt
+    return False
+
+
+async def receipt_of(storage: Storage, base: Base, rank: int) -> Receipt | None:
+    with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
+        if await exists(storage, base.attempt):
+            opened, receipt = await read_receipt(storage, attempt_key(base.attempt, receipt_name(rank)))
+            receipt.check_files()
+            if opened.head.attempt == base.attempt:
+                return receipt
+    return None
+
+
+async def match(
+    storage: Storage, pool: Executor, base: Base, receipt: Receipt, hashed: list[tuple[int, str]]
+) -> tuple[dict[int, Chunk], set[int]]:
+    """By index into `hashed`: the chunks of `receipt` to reference, and the ones that are unchanged but must move."""
+    by_hash = {(chunk.size, chunk.checksum): chunk for chunk in receipt.chunks}
+    found = {index: by_hash[key] for index, key in enumerate(hashed) if key in by_hash}
+    for index, (key, chunk) in enumerate(zip(hashed, receipt.chunks, strict=False)):
+        if key == (chunk.size, chunk.checksum):  # Among equal chunks, this keeps neighbours together for the reader.
+            found[index] = chunk
+
+    used: Counter[int] = Counter()
+    for chunk in set(receipt.chunks):
+        used[chunk.file] += chunk.stored
+    usable = set()
+
+    async def look(number: int) -> None:
+        file = receipt.files[number]
+        thin = used[number] < file.size * _LEAST_SHARE and file.size - used[number] > _NEGLIGIBLE
+        if not thin and await is_whole(storage, file.name, file):
+            usable.add(number)
+
+    await each(look, {chunk.file for chunk in found.values()})
+    good = {chunk for chunk in found.values() if chunk.file in usable}
+
+    async def check(group: list[Chunk]) -> None:
+        try:
+            await read_checked(storage, pool, receipt.files[group[0].file].name, group)
+        except CorruptCheckpointError:
+            usable.discard(group[0].file)
+
+    if not base.trusted:
+        await each(check, neighbours(sorted(good, key=lambda chunk: (chunk.file, chunk.offset))), 4)
+    kept = {index: chunk for index, chunk in found.items() if chunk.file in usable}
+    return kept, found.keys() - kept.keys()

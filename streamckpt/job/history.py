@@ -1,0 +1,85 @@
+"""A job's place in its run: its number, and which checkpoint each of its saves continues."""
+
+from __future__ import annotations
+
+from ..engine import run
+from ..engine.incremental import Base
+from ..engine.runtime import Runtime
+from ..format.errors import CheckpointExistsError
+from ..format.records import Attempt, Claim, Gap, MetaHead
+from ..state.ranks import Ranks
+
+
+class History:
+    def __init__(self, ranks: Ranks, runtime: Runtime, overwrite: bool) -> None:
+        self._ranks, self._runtime, self._overwrite = ranks, runtime, overwrite
+        self.parent: MetaHead | None = None
+        self.resumed = False
+        self.untidy = True  # Whether an attempt may have died since the run was last swept.
+        self._claim: Claim | None = None
+        self._saves = 0
+        self._trusted = False
+        self._others: MetaHead | None = None  # The run's latest checkpoint, from before this job's claim.
+
+    @property
+    def claimed(self) -> bool:
+        return self._claim is not None
+
+    @property
+    def abandoned(self) -> list[Gap]:
+        return self._claim.abandoned if self._claim else []
+
+    @property
+    def base(self) -> Base | None:
+        return Base(self.parent.attempt, self._trusted) if self.parent else None
+
+    def resumed_from(self, head: MetaHead, *, whole: bool) -> None:
+        # Going back begins a branch, and each branch has a job number of its own.
+        if self._claim is not None and (head.attempt.job, head.attempt.save) != (self._claim.job, self._saves):
+            self._claim, self._saves, self.untidy = None, 0, True
+        self.parent, self.resumed, self._trusted = head, True, whole
+
+    def distrust(self) -> None:
+        self._trusted = False
+
+    def ended(self, head: MetaHead | None) -> None:
+        self.parent, self._trusted, self.untidy = head or self.parent, head is not None, head is None
+
+    def upcoming(self, step: int) -> Attempt | None:
+        return Attempt(self._claim.job, self._saves + 1, step) if self._claim else None
+
+    def claim(self, call: str, step: int, token: str) -> None:
+        """Collective. This supersedes any job that is still running, so it comes after all other checks."""
+        found = self._ranks.agree(
+            call,
+            lambda: None if self._ranks.rank else self._runtime.run(self._take_number(step, token)),
+            tuple[Claim, MetaHead | None] | None,
+        )[0]
+        assert found is not None
+        self._claim, self._others = found
+        self.parent = self._continued(step, self._others)
+
+    def _continued(self, step: int, others: MetaHead | None) -> MetaHead | None:
+        return others if others and step > others.attempt.step else self.parent
+
+    async def _take_number(self, step: int, token: str) -> tuple[Claim, MetaHead | None]:
+        storage = self._runtime.storage
+        listing = await run.list_run(storage)
+        latest = None if self.resumed else listing.latest(past_damage=self._overwrite)
+        others = latest.head if latest else None
+        self._refuse_going_back(step, others)
+        return await run.claim(storage, listing, token, self._continued(step, others)), others
+
+    def begin(self, step: int) -> Attempt:
+        self._refuse_going_back(step, self._others)
+        attempt = self.upcoming(step)
+        assert attempt is not None
+        self._saves += 1
+        return attempt
+
+    def _refuse_going_back(self, step: int, latest: MetaHead | None) -> None:
+        if latest and step <= latest.attempt.step and not (self.resumed or self._overwrite):
+            raise CheckpointExistsError(
+                f"{self._runtime.storage.show()} is already at step {latest.attempt.step}, so saving step {step} would "
+                "start it over.\nResume from it, choose another URL, or pass overwrite=True."
+            )

@@ -1,0 +1,282 @@
+"""The collective steps of entering, resuming and saving."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..engine import save as engine
+from ..engine.coordinator import CommitTask
+from ..engine.plan import Plan
+from ..engine.probe import Probe, new_token
+from ..engine.retention import Retention
+from ..engine.runtime import thread_count
+from ..engine.writer import Staged, WriteTask
+from ..format.errors import HostMemoryError, warn_in_background
+from ..format.names import Path
+from ..format.records import MetaHead
+from ..sidecar.client import Sidecar
+from ..sidecar.launch import Address
+from ..state import planning, restore
+from ..state.capture import Captured, Selection, capture
+from ..state.choice import Choice
+from ..state.live import Live
+from ..state.loaders import Position
+from ..state.metrics import MetricsLike, encode_metrics
+from ..state.ranks import Group, Ranks
+from ..state.staging import Stager
+from ..storage import Storage, StorageOptions, Url
+from . import fallback
+from .handle import SaveHandle
+from .history import History
+from .predecessor import await_predecessor
+
+Compression = Literal["auto", "none"]
+_NOTICEABLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    url: Url
+    storage_options: StorageOptions
+    group: Group
+    timeout: float
+    selection: Selection
+    address: Address | None
+    compress: bool
+    incremental: bool
+    overwrite: bool
+    blocking: bool = False  # Whether training waits for each save.
+    retention: Retention = field(default_factory=Retention)
+    on_commit: Callable[[Storage, MetaHead], object] | None = None
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A save makes thousands of short-lived objects, and would set off a collection while training waits."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Job:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.selection = settings, settings.selection
+        self.ranks = Ranks(settings.group, settings.timeout)
+        self.runtime = self.ranks.open("entering", settings.url, settings.storage_options)
+        self.pending: SaveHandle | None = None
+        self.stager, self.process = Stager(), os.getpid()
+        self._history = History(self.ranks, self.runtime, settings.overwrite)
+        self._threads = thread_count(beside_training=not settings.blocking)
+        self._token = ""
+        self._sidecar: Sidecar | None = None
+        self._any_sidecar = False  # On any rank.
+        self._plan: Plan | None = None
+        self._planned_for: object = None
+        self._warn_once = _WarnOnce()
+
+    def enter(self) -> None:
+        """Checks that every rank can write the run, and sees the same one."""
+        ranks, call = self.ranks, "entering"
+        probe = Probe(self.runtime.storage, new_token())
+        try:
+            tokens = ranks.agree(call, lambda: self.runtime.run(probe.lead()) if ranks.rank == 0 else "", str)
+            self._token = tokens[0]
+            ranks.agree(call, lambda: self.runtime.run(probe.follow(self._token)) if ranks.rank else None)
+        finally:
+            self.runtime.run(probe.remove())
+        self._any_sidecar = any(ranks.agree(call, self._attach, bool))
+
+    def _attach(self) -> bool:
+        if address := self._settings.address:
+            rank, size, retain = self.ranks.rank, self.ranks.size, not self._settings.blocking
+            self._sidecar = Sidecar(address, self.runtime, self._token, rank, size, retain=retain)
+            self._sidecar.attach()
+        return self._sidecar is not None
+
+    def _catch_up(self, call: str) -> None:
+        if self._any_sidecar:
+            await_predecessor(self.ranks, call, self._sidecar)
+
+    def note_trained(self, state: Mapping[Any, Any], call: str) -> None:
+        """All ranks must leave out the same parameters, though only some may have optimizer state for one."""
+        if self.selection.trainable_only:
+            known = self.selection.trained
+            found = self.ranks.agree(call, lambda: sorted(Live(state, None).trained_names() - known), list[Path])
+            known.update(*found)
+
+    def resume(self, state: Mapping[Any, Any], step: int | None, choice: Choice) -> restore.Outcome | None:
+        """None if the run is empty."""
+        call = f"resume(step={step})"
+        self.ranks.agree(call, self.settle)
+        self._catch_up(call)
+        self._history.distrust()
+        arenas = self._sidecar.borrow() if self._sidecar else {}
+        try:
+            outcome, fell_back = fallback.resume(self.runtime, self.ranks, call, state, step, choice, arenas)
+        finally:
+            arenas.clear()  # The reader would hold them until the next collection.
+        if outcome is not None:
+            chose = choice.only or choice.exclude.patterns != self.selection.exclude.patterns
+            whole = not (fell_back or chose or outcome.unexpected or outcome.head.world_size != self.ranks.size)
+            self._history.resumed_from(outcome.head, whole=whole)
+            self.selection.trained |= outcome.stored
+        return outcome
+
+    def settle(self) -> None:
+        """Waits for the pending save, and raises its failure unless that has been raised already."""
+        if self.pending is None:
+            return
+        self.pending._settle()
+        self.stager.finish()
+        pending, self.pending = self.pending, None
+        self._history.ended(pending._head())
+        if not pending._failed() or pending._has_unreported_failure():
+            pending.wait()
+
+    def saved_step(self) -> int | None:
+        """Of the checkpoint that this job last resumed from or saved, counting one that is still under way."""
+        if self.pending is not None and not self.pending._failed():
+            return self.pending.step
+        return None if self._history.parent is None else self._history.parent.attempt.step
+
+    def is_busy(self) -> bool:
+        pending = self.pending
+        return pending is not None and not pending._has_ended()
+
+    def poll(self) -> bool:
+        """Tells `on_commit` of a save that has committed. Returns whether one has failed."""
+        if self.pending is None:
+            return False
+        self.pending._announce()
+        return self.pending._has_unreported_failure()
+
+    @_without_collector()
+    def save(
+        self,
+        state: Mapping[Any, Any],
+        step: int,
+        metrics: MetricsLike,
+        position: Callable[[], Position | None],
+        *,
+        last: bool = False,
+    ) -> SaveHandle:
+        began, call, history = time.perf_counter(), f"save(step={step})", self._history
+        taken: list[Any] = []
+        self.note_trained(state, call)
+        if not history.claimed and not history.resumed:
+            self._catch_up(call)
+
+        def prepare() -> bool:
+            busy, since = self.is_busy(), time.perf_counter()
+            self.settle()  # The third fence: the writer is done with the arena.
+            waited = time.perf_counter() - since if busy else 0.0
+            taken[:] = encode_metrics(metrics), capture(state, self.selection, position()), waited
+            if self._sidecar is not None:
+                self._sidecar.refresh()
+                self._announce(step)
+            return self._planned_for != (taken[1].held, taken[1].table)
+
+        try:
+            changed = any(self.ranks.agree(call, prepare, bool))
+            encoded, snapshot, waited = taken
+            if changed:
+                self._replan(call, snapshot)
+            if not history.claimed:
+                history.claim(call, step, self._token)
+                if self._any_sidecar:
+                    self.ranks.agree(call, lambda: self._announce(step))
+            self.pending = self._start(step, snapshot, encoded, began, waited)
+        except Exception:  # Unlike an interrupt, this is raised on all ranks, so none has begun the save.
+            if self._sidecar is not None:
+                self._sidecar.expect(None)
+            raise
+        if waited > _NOTICEABLE_SECONDS and not last and self.ranks.rank == 0:
+            self._warn_once(
+                "Storage is slower than the interval between saves, so training waits for the previous one.",
+                f" Step {step} waited {waited:.2f} s. Save less often, or use faster storage.",
+            )
+        return self.pending
+
+    def _start(self, step: int, snapshot: Captured, metrics: Any, began: float, waited: float) -> SaveHandle:
+        plan, stager, runtime, history, settings = self._plan, self.stager, self.runtime, self._history, self._settings
+        assert plan is not None
+        attempt, base = history.begin(step), history.base if settings.incremental else None
+        values = {plan.indices[at]: value for at, value in snapshot.values.items()}
+        arena = Staged(stager.arena, stager.arena.refill())
+        task = WriteTask(
+            attempt, self._token, self.ranks.rank, plan.stream, values, metrics, settings.compress, self._threads, base
+        )
+        parent = history.parent.attempt if history.parent else None
+        whole = CommitTask(
+            *(attempt, self._token, parent, self.ranks.size, plan.catalog, history.abandoned),
+            retention=settings.retention,
+            sweep=history.untidy,
+        )
+        sidecar, trouble = self._sidecar, self._warn_once
+        if sidecar is not None and (oversee := sidecar.begin(arena, task, whole, trouble)):
+            work = oversee(stager.stage(snapshot.sources, runtime.pool, attempt.save, sidecar.staged))
+        else:
+            staged = stager.stage(snapshot.sources, runtime.pool, attempt.save, lambda: None)
+            work = engine.save(runtime.storage, runtime.pool, arena, staged, task, whole, on_trouble=trouble)
+        on_commit, storage = settings.on_commit if self.ranks.rank == 0 else None, runtime.storage
+        handle = SaveHandle(
+            *(attempt, runtime.start(work), self.ranks, f"verdict/{self._token}", began, waited),
+            on_note=sidecar.drop if sidecar else None,
+            on_commit=(lambda head: on_commit(storage, head)) if on_commit else None,
+        )
+        stager.on_wait = handle._note_fence
+        return handle
+
+    def _announce(self, step: int) -> None:
+        """Inside a collective: no rank begins a save before all sidecars know of it, and could report a death."""
+        if self._sidecar is not None and (attempt := self._history.upcoming(step)):
+            self._sidecar.expect(attempt)
+
+    def _replan(self, call: str, snapshot: Captured) -> None:
+        self._planned_for = None
+        if self._plan is None:
+            planning.warn_of_unused(self.ranks, call, self.selection)
+        plan = self._plan = planning.agree_on_plan(self.ranks, call, snapshot)
+        try:
+            self._make_room(call, plan, everything=False)
+        except HostMemoryError:
+            self._make_room(call, plan, everything=True)
+        self.ranks.agree(call, lambda: self.stager.adopt(plan))
+        self._planned_for = (snapshot.held, snapshot.table)
+
+    def _make_room(self, call: str, plan: Plan, *, everything: bool) -> None:
+        """The memory that was retained for this restart goes before the new arena comes."""
+        if self._any_sidecar:
+            self.ranks.agree(call, lambda: self._sidecar.release(everything=everything) if self._sidecar else None)
+        planning.require_memory(self.ranks, call, self.stager.growth(plan))
+
+    def close(self) -> None:
+        """Abandons what is pending, unless the sidecar has it."""
+        try:
+            self.stager.close()
+        finally:
+            self.runtime.close()
+            if self._sidecar is not None:
+                self._sidecar.close()
+            if self.pending is not None:
+                self.pending._abandon()
+
+
+class _WarnOnce:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, gist: str, detail: str) -> None:
+        if gist not in self._said:
+            self._said.add(gist)
+            warn_in_background(gist + detail)

@@ -1,0 +1,30 @@
+"""When a save is due."""
+
+from __future__ import annotations
+
+import datetime
+import time
+
+from ..engine.run import check_step
+from ..format.units import parse_duration
+
+Every = int | str | datetime.timedelta | None
+
+
+class Schedule:
+    """Each rank reads its own clock. The step's collective then makes one rank's answer count for all."""
+
+    def __init__(self, every: Every) -> None:
+        timed = isinstance(every, str | datetime.timedelta)
+        self._seconds = parse_duration(every, "every") if isinstance(every, str | datetime.timedelta) else None
+        self._steps = None if every is None or timed else check_step(every, "every", 1)
+        self._since = time.monotonic()
+
+    def restart(self) -> None:
+        """When the call of a save or a resume has returned, so that slow storage still leaves time to train."""
+        self._since = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._seconds is not None:
+            return step > 0 and time.monotonic() - self._since >= self._seconds
+        return self._steps is not None and step > 0 and step % self._steps == 0

@@ -1,0 +1,52 @@
+"""The quick part of the fault campaign."""
+
+import pytest
+from hypothesis import settings
+from hypothesis.stateful import run_state_machine_as_test
+
+import streamckpt
+from streamckpt.storage import local
+from tests.campaign import crashes, damage, fuzz, kills, machine, outages
+
+
+@pytest.mark.parametrize("name", crashes.SCENARIOS)
+def test_a_power_cut_leaves_a_whole_checkpoint(tmp_path, name):
+    assert crashes.campaign(tmp_path, name, 25)["distinct disks"] > 10
+
+
+@pytest.mark.parametrize("missing", ["_sync_folder", "LocalStorage._sync_removal"])
+def test_the_power_cuts_find_a_missing_sync(tmp_path, monkeypatch, missing):
+    async def nothing(*_):
+        pass
+
+    monkeypatch.setattr(f"{local.__name__}.{missing}", nothing if "removal" in missing else lambda _: None)
+    with pytest.raises((AssertionError, streamckpt.CorruptCheckpointError)):
+        crashes.campaign(tmp_path, "retention")
+
+
+def test_training_that_is_killed_at_random_equals_an_unbroken_run(run):
+    assert kills.campaign(run, 8)["steps trained"] > 6
+
+
+def test_damage_is_detected_or_harmless(run):
+    assert damage.campaign(run, 200)["bit flip, detected"] > 30
+
+
+def test_fuzzed_records_give_only_our_errors(tmp_path):
+    assert len(fuzz.records(tmp_path, 150)) == 4
+
+
+def test_fuzzed_chunks_give_only_our_errors():
+    assert fuzz.chunks(3000)["chunk refused"] > 2000
+
+
+def test_fuzzed_conversations_give_only_our_errors(tmp_path):
+    assert len(fuzz.sockets(tmp_path, 60)) == 2
+
+
+def test_a_flaky_s3_server_loses_nothing(s3_server, s3_run):
+    assert outages.campaign(s3_server, s3_run, 5)["of which to a commit"]
+
+
+def test_the_state_machine():
+    run_state_machine_as_test(machine.Run, settings=settings(max_examples=15, stateful_step_count=20))

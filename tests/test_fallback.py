@@ -1,0 +1,145 @@
+"""Resuming past damage."""
+
+import contextlib
+import errno
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import streamckpt
+from streamckpt import Checkpointer, CheckpointWarning, CorruptCheckpointError
+from tests.support.compare import assert_same, counting
+from tests.support.faults import flip, intercept
+from tests.support.ranks import passes_on_ranks
+from tests.support.runs import steps
+
+
+def version(number):
+    return {"a": counting(600_000, start=number), "number": number}
+
+
+def train(run, numbers, resume=None, **options):
+    with Checkpointer(run, state := version(0), **options) as ckpt:
+        ckpt.resume(resume)
+        for number in numbers:
+            state.update(version(number))
+            ckpt.save(number)
+
+
+def resumed(run):
+    with Checkpointer(run, state := version(0)) as ckpt, pytest.warns(CheckpointWarning, match="later one is damaged"):
+        step = ckpt.resume()
+    assert_same(state, version(step))
+    return step
+
+
+def empty_all(folder):
+    for path in folder.rglob("*.*"):
+        path.write_bytes(b"")
+
+
+HARMS = {
+    "chunk": lambda folder: flip(next(folder.glob("*/*.data")), -5),
+    "receipt": lambda folder: next(folder.glob("*/rank-*.json")).unlink(),
+    "meta's head": lambda folder: flip(folder / "meta.json", 100),
+    "meta's body": lambda folder: flip(folder / "meta.json", -9),
+    "all files": empty_all,
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_resume_falls_back_and_load_does_not(run, harm):
+    train(run, [1, 2, 3])
+    for number in (2, 3):
+        HARMS[harm](run / f"step-{number:08d}")
+    assert resumed(run) == 1
+    with pytest.raises(CorruptCheckpointError):
+        streamckpt.load(run, version(0))
+    with pytest.warns(CheckpointWarning, match="Resumed from step 1.*step-00000003.*step-00000002|step-00000002.*0003"):
+        train(run, [2])
+    assert_same(streamckpt.load(run).state, version(2))
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_it_never_starts_from_0_when_none_loads(run, harm):
+    train(run, [1])
+    HARMS[harm](run / "step-00000001")
+    with Checkpointer(run, version(0)) as ckpt, pytest.raises(CorruptCheckpointError, match="No checkpoint on the"):
+        next(ckpt.steps(5))
+
+
+@pytest.mark.parametrize("harm", ["chunk", "all files"])
+@pytest.mark.parametrize("anew", [True, False], ids=["a new job", "the same job"])
+def test_it_keeps_off_an_abandoned_branch_even_when_the_parent_is_gone(run, harm, anew):
+    with contextlib.ExitStack() as stack:
+        ckpt = stack.enter_context(Checkpointer(run, state := version(0)))
+        for number in (1, 2, 8, 9, 3):
+            if number == 3:
+                ckpt.wait()
+                ckpt = stack.enter_context(Checkpointer(run, state)) if anew else ckpt
+                ckpt.resume(2)
+            state.update(version(number))
+            ckpt.save(number)
+    shutil.rmtree(run / "step-00000002")
+    HARMS[harm](run / "step-00000003")
+    assert resumed(run) == 1
+
+
+def test_without_any_record_of_the_branch_it_does_not_guess(run):
+    train(run, [1, 9])
+    train(run, [2], resume=1)
+    shutil.rmtree(run / "jobs")
+    empty_all(run / "step-00000002")
+    with Checkpointer(run, version(0)) as ckpt, pytest.raises(CorruptCheckpointError, match="pass step="):
+        ckpt.resume()
+
+
+def test_a_restart_keeps_to_a_roll_back_from_its_first_commit(run):
+    train(run, [1, 2, 3])
+    train(run, [], resume=1)
+    assert streamckpt.load(run).step == 3
+    train(run, [2], resume=1)
+    assert (streamckpt.load(run).step, steps(run)) == (2, [1, 3, 2])
+
+
+def test_values_of_the_damaged_checkpoint_never_stay_behind(run):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].requires_grad_(False)
+    with Checkpointer(run, {"model": model, "z": counting(600_000)}, trainable_only=True) as ckpt:
+        ckpt.save(1)
+        model[0].requires_grad_(True)
+        ckpt.save(2)
+    HARMS["chunk"](run / "step-00000002")
+    with Checkpointer(run, {"model": model, "z": counting(600_000)}) as ckpt:
+        with pytest.raises(streamckpt.StateMismatchError, match=r"(?s)model.0.bias.*resume\(step=1\).*partly restored"):
+            ckpt.resume()
+        with pytest.raises(streamckpt.UsageError, match="partly restored"):
+            ckpt.save(3)
+
+
+def _together(run):
+    rank = dist.get_rank()
+    with Checkpointer(run, state := {"own": torch.zeros(1000)}, per_rank="own") as ckpt:
+        for step in (1, 2):
+            state["own"].fill_(10 * step + rank)
+            ckpt.save(step).wait()
+        if rank == 0:
+            flip(next(run.glob("step-00000002/*/rank-00000.*.data")), 3)
+        dist.barrier()
+
+        def outage(call, key, *_):
+            if rank == 1 and key.endswith(".data"):
+                raise OSError(errno.EIO, "the storage is down")
+
+        with intercept(outage), pytest.raises(streamckpt.StorageError, match="the storage is down"):
+            ckpt.resume()
+        with pytest.warns(CheckpointWarning, match="rank-00000"):
+            assert ckpt.resume() == 1
+        assert_same(state["own"], torch.full([1000], 10.0 + rank))
+
+
+def test_all_ranks_fall_back_together_and_none_on_an_outage(run):
+    passes_on_ranks(2, _together, run)
