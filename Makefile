@@ -20,6 +20,7 @@ lint: .venv/dev-ready
 bench: .venv/dev-ready
 	$(BIN)/python bench/first_targets.py
 	$(BIN)/python bench/merge_memory.py
+	$(BIN)/python -m bench.incremental
 	$(BIN)/python -m bench.sidecar
 	$(BIN)/python -m bench.soak
 

@@ -200,8 +200,11 @@ def test_diff(tmp_path, call):
     streamckpt.save(tmp_path / "c", second, 2)
     found = call("diff", tmp_path / "c", "--step", 1, "--json")
     assert found.code == 4 and {each["name"]: (each["how"], each["detail"]) for each in found.json["differences"]} == {
-        "bits": ("changed", "values"), "wider": ("changed", "float32 [2] to float32 [3]"),
-        "gone": ("removed", "value"), "new": ("added", "value"), "lr.a": ("changed", "values"),
+        "bits": ("changed", "values"),
+        "wider": ("changed", "float32 [2] to float32 [3]"),
+        "gone": ("removed", "value"),
+        "new": ("added", "value"),
+        "lr.a": ("changed", "values"),
     }
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..format.entries import Optimizer, Slot, Tensor
-from ..format.errors import StateMismatchError
+from ..format.errors import CorruptCheckpointError, StateMismatchError
 from ..format.names import Path, component, dotted, key_of, show
 from .capture import like_parameter, member_part
 from .live import Optimized
@@ -223,7 +223,8 @@ class _Pairing:
         binder, saved = self.binder, pairs[0][1]
         nodes = [each.node.children[key] for _, each in pairs]
         pick = binder.saved.pick(nodes[0])
-        assert pick is not None
+        if pick is None:
+            raise CorruptCheckpointError(f"The checkpoint has entries below {show(nodes[0].path)}, but none for it.")
 
         def device(entry: Tensor) -> torch.device:
             # A step counter stays on the host, and so does state that was offloaded from its parameter's device.

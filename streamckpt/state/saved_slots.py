@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..format.entries import Slot
-from ..format.names import Path, component, key_of
+from ..format.errors import CorruptCheckpointError
+from ..format.names import Path, component, key_of, show
 from .optimizers import GROUPS, STATE
 from .saved import Among, Node, Saved
 
@@ -80,6 +81,8 @@ def plain_groups(saved: Saved, optimizer: Node) -> list[tuple[int, Among, list[S
     if not is_inferred(slots):
         slots.sort(key=lambda each: each.slot.position)
     settings = optimizer.children[GROUPS].children if GROUPS in optimizer.children else {}
+    if not all(re.fullmatch(r"#[0-9]{1,9}", key) for key in settings):
+        raise CorruptCheckpointError(f"The parameter groups of {show(optimizer.path)} are not numbered.")
     empty = set(map(key_of, settings)) - {each.slot.settings for each in slots}
     groups: list[tuple[int, Among, list[SavedSlot]]] = []
     for number in sorted({each.slot.group for each in slots} | empty):

@@ -105,6 +105,7 @@ class S3Storage(Storage):
         except _NO_CREDENTIALS as error:
             raise PermissionError(str(error)) from None
         except OSError as error:
+            self._reached |= bool(_code(error)[1])  # Being throttled is an answer too.
             if _code(error)[1] in (401, 403):
                 raise PermissionError(f"{_code(error)[0]}: {error}") from error.__cause__
             raise

@@ -8,6 +8,7 @@ from collections import Counter
 import torch
 
 import streamckpt
+from tests.support import runs
 from tests.support.compare import assert_same
 from tests.support.proxy import proxy
 
@@ -29,7 +30,8 @@ def _saves(url, count, options):
 
 
 def campaign(server, url, count, seed=0):
-    """One request in ten fails, after each client's first."""
+    """One request in ten fails, and the reply to every other commit is lost."""
+    runs.put(f"{url}-warm", "up", bytes(1 << 20))  # A new server takes many seconds over its first real write.
     chance, counts, lock = random.Random(seed), Counter(), threading.Lock()
 
     def decide(method, path, headers):
