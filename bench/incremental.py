@@ -43,9 +43,8 @@ def main():
         pairs = [(run[0], later) for run in runs for later in run[part]]
         size = max(later.stored_bytes / first.stored_bytes for first, later in pairs)
         times = sorted(later.duration_seconds / first.duration_seconds for first, later in pairs)
-        print(
-            f"{name}: {size:.4f} of its bytes, {statistics.median(times):.2f} ({times[0]:.2f} to {times[-1]:.2f}) of its time"
-        )
+        spread = f"({times[0]:.2f} to {times[-1]:.2f})"
+        print(f"{name}: {size:.4f} of its bytes, {statistics.median(times):.2f} {spread} of its time")
         passed &= size < 0.03 and statistics.median(times) < 1 / 3
     return passed
 
