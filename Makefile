@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-integrations lint bench
 
 demo: .venv/demo-ready
 	$(BIN)/streamckpt demo $(URL)
 
 test: .venv/dev-ready
 	$(BIN)/pytest -n 3 -q $(ARGS)
+
+test-integrations: .venv/integrations-ready
+	$(BIN)/pytest -n 2 -q tests/integrations $(ARGS)
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -35,4 +38,11 @@ bench: .venv/dev-ready
 
 .venv/dev-ready: .venv/torch-ready pyproject.toml
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# DeepSpeed's build must see the torch that is there. Megatron's own requirements would bring CUDA packages.
+.venv/integrations-ready: .venv/dev-ready
+	$(BIN)/pip install -q wheel ninja setuptools
+	PATH="$(CURDIR)/$(BIN):$$PATH" DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation deepspeed==0.20.3
+	$(BIN)/pip install -q --no-deps megatron-core==0.16.1
 	touch $@

@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from . import shutdown
 from .engine.retention import KeepBest, Retention
@@ -93,7 +93,7 @@ class Checkpointer:
             selection=self._selection,
             address=address_of(daemon),
             compress=one_of("compression", compression, Compression) == "auto",
-            incremental=one_of("incremental", incremental, Literal[True, False]),
+            incremental=incremental,
             overwrite=overwrite,
             retention=Retention.of(keep, keep_every, keep_best),
             on_commit=None if on_commit is None else _told_of_checkpoints(on_commit),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from .engine.run import check_step
 from .engine.runtime import DEFAULT_TIMEOUT
@@ -52,7 +52,7 @@ def save(
         ),
         address=address_of(daemon),
         compress=one_of("compression", compression, Compression) == "auto",
-        incremental=one_of("incremental", incremental, Literal[True, False]),
+        incremental=incremental,
         overwrite=overwrite,
         blocking=True,
     )

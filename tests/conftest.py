@@ -1,15 +1,20 @@
 import contextlib
 import gc
+import json
 import os
 import secrets
 import signal
+import sys
 import tempfile
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import settings
 
+from streamckpt import cli
 from streamckpt.sidecar import launch
 from tests.support import mockfs, s3server, sidecars
 
@@ -103,3 +108,27 @@ def any_url(request, run):
     if request.param == "s3":
         return request.getfixturevalue("s3_run")
     return str(run) if request.param == "disk" else f"{request.param}://{run}"
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["streamckpt", *map(str, arguments)])
+        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return Result(ended.value.code, *capsys.readouterr())
+
+    return run

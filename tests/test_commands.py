@@ -1,19 +1,15 @@
 """ls, inspect, verify, prune, copy, diff and doctor."""
 
 import datetime
-import json
 import re
 import shutil
-import sys
-import warnings
-from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import streamckpt
-from streamckpt import Checkpointer, cli
+from streamckpt import Checkpointer
 from streamckpt.cli import doctor_gpu
 from streamckpt.format.units import parse_duration
 from streamckpt.state import staging
@@ -24,28 +20,6 @@ from tests.support.faults import data_reads, disk_full, flip
 from tests.support.formats import read_tensors
 from tests.support.ranks import passes_on_ranks, run_script
 from tests.support.runs import noise, steps
-
-
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["streamckpt", *map(str, arguments)])
-        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return Result(ended.value.code, *capsys.readouterr())
-
-    return run
 
 
 def history(url, numbers=(1, 2, 3), **options):
@@ -250,6 +224,9 @@ def test_the_doctors_check_of_a_device_passes_and_finds_a_torn_snapshot(device, 
         ("prune {run} --keep 0", 2),
         ("prune {run} --keep-best loss", 2),
         ("copy {run} {run}/step-00000002", 2),
+        ("copy {run}/step-00000001 {run} --overwrite", 2),
+        ("ls s3://runs/a -o unknown=1", 2),
+        ("ls s3://runs/a -o client_kwargs=x", 2),
         ("diff {run}", 2),
         ("doctor {run} --size lots", 2),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import shutil
 
 import pytest
@@ -143,3 +144,26 @@ def _together(run):
 
 def test_all_ranks_fall_back_together_and_none_on_an_outage(run):
     passes_on_ranks(2, _together, run)
+
+
+@pytest.mark.parametrize(("part", "times"), [("meta.json", 1), ("meta.json", 2), (".data", 1)])
+def test_a_checkpoint_that_a_live_job_prunes_meanwhile_is_no_damage_and_no_empty_run(run, part, times):
+    reads = itertools.count(1)
+    with Checkpointer(run, version(20), keep=1) as live, Checkpointer(run, state := version(0)) as ckpt:
+        live.save(10).wait()
+
+        def overtake(call, key, *_):
+            if call == "read" and key.startswith("step-00000010") and key.endswith(part) and next(reads) == times:
+                live.save(20).wait()
+
+        with intercept(overtake):
+            assert ckpt.resume() == 20
+    assert_same(state, version(20))
+
+
+def test_a_run_that_was_started_over_does_not_fall_back_to_the_one_before(run):
+    train(run, [1])
+    streamckpt.save(run, version(100), 100, overwrite=True)
+    HARMS["chunk"](run / "step-00000100")
+    with Checkpointer(run, version(0)) as ckpt, pytest.raises(CorruptCheckpointError):
+        ckpt.resume()

@@ -162,6 +162,7 @@ def test_one_line_for_each_commit_and_each_resume(run, caplog):
         {"keep_best": "loss"},
         {"keep_best": ("loss", "lowest")},
         {"incremental": "yes"},
+        {"overwrite": "false"},
         {"signals": [9]},
         {"on_commit": "print"},
         {"overlap": "some"},

@@ -213,3 +213,31 @@ def test_storage_that_refuses_to_delete_fails_no_save(run):
 
     with intercept(refuse), pytest.warns(CheckpointWarning, match="could not be removed. Step 2 is committed"):
         assert train(run, [1, 2], keep=1) == [1, 2]
+
+
+def test_a_job_that_saves_only_after_a_later_one_has_committed_is_superseded(run):
+    train(run, [10])
+    with Checkpointer(run, {"a": counting(3)}, keep=1) as stale:
+        stale.resume()
+        train(run, [500, 900], keep=1)
+        with pytest.raises(streamckpt.SupersededError, match="committed step 900"):
+            stale.save(11)
+    assert steps(run) == [900]
+
+
+def test_a_step_that_is_saved_again_keeps_its_metrics(run):
+    train(run, {10: 1.0, 20: 0.1, 30: 2.0})
+    assert train(run, {20: None, 40: 3.0}, resume=20, keep_best=("loss", "min")) == [20, 40]
+
+
+def test_nothing_is_deleted_through_a_link_and_a_stray_meta_file_stops_no_pruning(tmp_path):
+    train(tmp_path / "a", [100])
+    put(tmp_path / "b", "step-00000000/meta.json")
+    (tmp_path / "b/step-00000100").symlink_to(tmp_path / "a/step-00000100")
+    with Checkpointer(tmp_path / "b", {"a": counting(3)}, keep=1) as ckpt:
+        ckpt.resume(100)
+        for step in (101, 102):
+            ckpt.save(step)
+    assert streamckpt.verify(tmp_path / "a").step == 100 and not (tmp_path / "b/step-00000101").exists()
+    with pytest.raises(streamckpt.CorruptCheckpointError, match="move step-00000000 out of the run"):
+        streamckpt.load(tmp_path / "b")

@@ -159,7 +159,16 @@ def _after_the_loop(run):
         threading.Event().wait()
 
 
-@pytest.mark.parametrize("work", [_slow_commit, _after_the_loop])
+def _waiting_for_it(run):
+    signals.LEAST_DEADLINE = 0.1
+    with stalled_writer() as go, Checkpointer(run, {"a": torch.ones(3)}, signals=True) as ckpt:
+        ckpt.save(1)
+        send()
+        threading.Timer(1, go.set).start()
+        ckpt.wait()
+
+
+@pytest.mark.parametrize("work", [_slow_commit, _after_the_loop, _waiting_for_it])
 def test_a_save_under_way_is_not_cut_off(run, work):
     assert on_ranks(0, work, run) == [-TERM]
     assert steps(run) == [1]
@@ -245,6 +254,36 @@ def _ends_its_worker(run):
 
 def test_the_trainer_can_still_end_its_workers_and_other_children_are_not_shielded(run):
     assert on_ranks(0, _ends_its_worker, run) == [(0, -TERM)]
+
+
+def _ends_children_at_once(run):
+    with Checkpointer(run, {}) as ckpt:
+        for _ in ckpt.steps(20):
+            if not (child := os.fork()):
+                threading.Event().wait(30)
+                os._exit(0)
+            os.kill(child, TERM)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -TERM
+
+
+def test_a_signal_to_a_child_that_has_only_just_forked_is_not_the_trainers(run):
+    passes_on_ranks(0, _ends_children_at_once, run)
+    assert steps(run) == [20]
+
+
+def _handler_between_loops(run):
+    seen = []
+    with Checkpointer(run, {}) as ckpt:
+        list(ckpt.steps(1))
+        ours = signal.signal(TERM, lambda *given: (seen.append(steps(run)), ours(*given)))
+        for step in ckpt.steps(4):
+            if step == 1:
+                send()
+    return seen
+
+
+def test_a_handler_that_comes_between_two_loops_follows_the_save_too(run):
+    assert on_ranks(0, _handler_between_loops, run) == [[[1, 2]]]
 
 
 JOB = """

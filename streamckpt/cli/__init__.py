@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def main() -> None:
-    from . import copy, demo, diff, doctor, inspect, ls, merge, prune, verify
+    from . import copy, demo, diff, doctor, import_, inspect, ls, merge, prune, verify
     from .app import new_app, run_app
 
     app = new_app("Compressed background checkpoints for PyTorch.")
@@ -20,4 +20,5 @@ def main() -> None:
         demo.demo,
     ):
         app.command()(command)
+    app.command("import")(import_.import_)
     run_app(app, "streamckpt")

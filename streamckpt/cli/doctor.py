@@ -104,7 +104,7 @@ def _gpu() -> Finding:
 
 
 def doctor(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The run that the job will write. It is left as it was.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The run that the job will write. No file stays in it.")],
     size: Annotated[str, typer.Option(help="How much to write for the throughput.")] = "128MB",
     state_size: Annotated[
         str | None, typer.Option(help="This node's share of the state, to check that it fits.")

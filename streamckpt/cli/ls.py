@@ -51,6 +51,7 @@ def ls(url: Run, option: Options = None, as_json: Json = False) -> None:
     with Runtime(url, storage_options(option)) as runtime:
         storage = runtime.storage
         listing = runtime.run(run.list_run(storage))
+        branch = runtime.run(run.latest_branch(storage))[0] if listing.unreadable else None
         is_run = all(commit.folder for commit in listing.commits)
         unfinished = runtime.run(_unfinished(storage, listing)) if is_run else []
         if not (listing.commits or listing.unreadable or runtime.run(storage.list())):
@@ -64,7 +65,11 @@ def ls(url: Run, option: Options = None, as_json: Json = False) -> None:
             | {"url": storage.show(commit.folder), "time": found.time.isoformat(), "job": attempt.job}
             | {"save": attempt.save, "age_seconds": time.time() - commit.head.time}
             | {"latest": commit is last and not any(bad.may_follow(attempt) for bad in listing.unreadable)}
-            | {"abandoned": not last.head.continues(attempt)}
+            | {
+                "abandoned": commit.checksum not in {each.checksum for each in branch}
+                if branch
+                else not last.head.continues(attempt)
+            }
         )
     unreadable = [
         {

@@ -26,14 +26,10 @@ async def copy(
 ) -> MetaHead:
     """`advance` is told of each raw byte twice."""
     head, own = reader.head, reader.storage.url_of(reader.folder)
-    if f"{out.url}/".startswith(f"{own}/") or own.rpartition("/")[0] == out.url == reader.storage.url:
+    if f"{out.url}/".startswith(f"{own}/") or own.rpartition("/")[0] == out.url:
         raise UsageError(f"{out.show()} is the source itself.\nChoose another destination.")
     await reader.check_structure()
-    checking = probe.Probe(out, token := probe.new_token())
-    try:
-        await checking.lead()
-    finally:
-        await checking.remove()
+    token = await probe.check(out)
     listing = await run.list_run(out)
     latest = listing.latest(past_damage=overwrite)
     parent = latest.head if latest and latest.head.attempt.step < head.attempt.step else None

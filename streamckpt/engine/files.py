@@ -15,7 +15,7 @@ H = TypeVar("H")
 B = TypeVar("B")
 
 META, FAILED = "meta.json", "failed.json"
-DAMAGE_ADVICE = "Restore the file from a copy, or pass step= to use an earlier checkpoint."
+DAMAGE_ADVICE = "Restore the file from a copy, or pass step= (--step) to use an earlier checkpoint."
 
 
 def join(folder: str, name: str) -> str:

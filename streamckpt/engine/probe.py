@@ -75,3 +75,12 @@ class Probe:
         with contextlib.suppress(CheckpointError):
             if self._laid:
                 await self._storage.delete(key(self._token))
+
+
+async def check(storage: Storage) -> str:
+    """For a writer that is alone. Returns a token for it."""
+    laid = Probe(storage, new_token())
+    try:
+        return await laid.lead()
+    finally:
+        await laid.remove()

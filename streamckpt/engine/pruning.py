@@ -51,7 +51,7 @@ class Pruner:
 
     async def prune(self, retention: Retention, *, uploads: bool) -> Pruned:
         listing = await self._list()
-        latest = listing.latest()
+        latest = listing.latest(past_damage=self._job is not None)  # A job knows that its own commit is the latest.
         if latest is None:
             return self._done
         heads, horizon = [commit.head for commit in listing.commits], latest.head.attempt
@@ -90,6 +90,8 @@ class Pruner:
 
     async def _uncommit(self, commit: Commit, horizon: Attempt) -> bool:
         storage, attempt = self._storage, commit.head.attempt
+        if await storage.is_linked(attempt.path):
+            return False
         with contextlib.suppress(CheckpointNotFoundError):
             # A job that has rolled back may be saving this step again.
             others = [attempt_of(f"{commit.folder}/{name}") for name in await storage.list(commit.folder)]
@@ -104,7 +106,7 @@ class Pruner:
 
     async def _sweep(self, listing: Listing, horizon: Attempt) -> None:
         storage = self._storage
-        steps = await survey(storage)
+        steps = [step for step in await survey(storage) if not await storage.is_linked(step.folder)]
         attempts = [attempt for step in steps for attempt in step.attempts]
         if any(attempt < horizon for attempt in set(attempts) - {commit.head.attempt for commit in listing.commits}):
             needed = set[str]().union(*await each(self._files_of, [each for each in attempts if each > horizon]))
@@ -149,6 +151,8 @@ class Pruner:
             return await self._files_of(commit.head.attempt)
 
     async def _clear(self, attempt: Attempt, needed: set[str]) -> None:
+        if await self._storage.is_linked(attempt.path):
+            return
         names = await self._storage.list(attempt.path)
         keys = [attempt_key(attempt, name) for name in names if _OURS.fullmatch(final_name(name))]
         # Receipts first: by its own, a superseded job that commits at the last moment tells that its data is going.

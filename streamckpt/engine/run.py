@@ -29,6 +29,7 @@ _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})")
 _CLAIM = re.compile(r"([0-9]{6,18})\.json")
 JOBS = "jobs"
 _MAX_GAPS = 1000
+_LOOKS = 8
 
 
 class Commit(NamedTuple):
@@ -88,21 +89,33 @@ async def _read_commit(storage: Storage, folder: str) -> Commit:
 
 
 async def list_run(storage: Storage) -> Listing:
-    names = await storage.list()
+    """A listing is not one moment: a step may commit after we looked, and the one before it be pruned before we do.
+
+    So while some steps have no meta.json, it looks again at those, until nothing has changed.
+    """
+    listing, settled, names = Listing([], []), set[str](), await storage.list()
     if META in names:
         return Listing([await _read_commit(storage, "")], [])
-    listing = Listing([], [])
 
     async def look(folder: str) -> None:
         try:
             listing.commits.append(await _read_commit(storage, folder))
         except CheckpointNotFoundError:
-            pass  # Unfinished, so it does not exist.
+            return  # Unfinished, so it does not exist.
         except (CorruptCheckpointError, FormatVersionError) as error:
             attempts = [(each.job, each.save) for each in StepFolder(folder, await storage.list(folder)).attempts]
+            if not attempts:
+                error.args = (f"{error} If it is no checkpoint at all, move {folder} out of the run.",)
             listing.unreadable.append(Unreadable(error, int(folder[5:]), max(attempts, default=None)))
+        settled.add(folder)
 
-    await each(look, filter(_STEP.fullmatch, names))
+    before = None
+    for _ in range(_LOOKS):
+        folders = set(filter(_STEP.fullmatch, names))
+        await each(look, sorted(folders - settled))
+        if folders <= settled or before == (before := (folders, len(settled))):
+            break
+        names = await storage.list()
     listing.commits.sort(key=lambda commit: commit.head.attempt)
     return listing
 
@@ -123,7 +136,7 @@ async def latest_branch(storage: Storage) -> tuple[list[Commit], list[Unreadable
     gaps = last.abandoned if last else []
     if later := [bad for bad in listing.unreadable if last and bad.may_follow(last.attempt)]:
         assert last is not None
-        newest = max(claims_in(await storage.list(JOBS)), default=last.attempt.job)
+        newest = max(await newest_job(storage), last.attempt.job)
         job = max(bad.newest[0] if bad.newest else newest for bad in later)
         try:
             gaps = gaps if job == last.attempt.job else (await read_claim(storage, claim_key(job))).abandoned
@@ -173,7 +186,7 @@ async def claim(storage: Storage, listing: Listing, token: str, parent: MetaHead
         gaps = [Gap(0, 0, gaps[-_MAX_GAPS].until), *gaps[1 - _MAX_GAPS :]]
     start = (parent.attempt.job, parent.attempt.save) if parent else (0, 0)
     # Step folders may have been copied here without their claims.
-    job = max([start[0], *(job for job, _ in present), *claims_in(await storage.list(JOBS))])
+    job = max([start[0], *(job for job, _ in present), await newest_job(storage)])
     while True:
         job += 1
         record = Claim(job, token, time.time(), [*gaps, Gap(*start, job)])
@@ -189,7 +202,10 @@ def superseded(storage: Storage, job: int, newer: int) -> SupersededError:
     )
 
 
+async def newest_job(storage: Storage) -> int:
+    return max(claims_in(await storage.list(JOBS)), default=0)
+
+
 async def check_claim(storage: Storage, job: int) -> None:
-    newest = max(claims_in(await storage.list(JOBS)), default=job)
-    if newest > job:
+    if (newest := await newest_job(storage)) > job:
         raise superseded(storage, job, newest)

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import secrets
-
 from msgspec import Raw
 from msgspec.structs import replace
 
-from ..engine import run
-from ..engine.coordinator import CommitTask, commit
+from ..engine.alone import write_alone
 from ..engine.flat import Whole
 from ..engine.plan import Boxes, Held, Holdings, make_plan
-from ..engine.runtime import thread_count
-from ..engine.writer import WriteTask
-from ..engine.writer import write as write_rank
 from ..format.boxes import Box
 from ..format.entries import Container, Entry, Link, Module, Optimizer, Tensor, Value
 from ..format.errors import warn
 from ..format.names import DATA, RANDOM, Path, component
-from ..format.records import Attempt
 from ..state.messages import warn_about
 from ..state.optimizers import GROUPS, STATE
 from ..state.saved import Among, Node, Pick
 from ..state.saved_slots import plain_groups
 from ..storage import Storage
-from .source import Source, refuse_existing
+from .source import Source
 
 
 def write(source: Source, out: Storage, overwrite: bool) -> None:
@@ -36,21 +29,14 @@ def write(source: Source, out: Storage, overwrite: bool) -> None:
         else:
             gathered.add((key,), node, None)
     warn_about(source.binder.findings)
-    listing = runtime.run(run.list_run(out))
-    steps = [each.head.attempt.step for each in listing.commits] + [each.step for each in listing.unreadable]
-    refuse_existing(out, [] if overwrite else [f"step {step}" for step in steps])
 
     held = [Held(entry, gathered.boxes(entry)) for entry in gathered.entries.values()]
     plan = make_plan(Holdings([held], [0], [list(gathered.table)]), 0)
     tensors = [gathered.tensors[held[copy.source].entry.path] for copy in plan.copies]
     values = {at: gathered.values[item.entry.path] for at, item in enumerate(held) if isinstance(item.entry, Value)}
-    token = secrets.token_hex(8)
-    claim = runtime.run(run.claim(out, listing, token, None))
-    attempt = Attempt(claim.job, 1, head.attempt.step)
-    task = WriteTask(attempt, token, 0, plan.stream, values, head.metrics, True, thread_count(beside_training=False))
     source.begin(plan.size)
-    runtime.run(write_rank(out, runtime.pool, source.flat(tensors), task))
-    runtime.run(commit(out, CommitTask(attempt, token, None, 1, plan.catalog, claim.abandoned)))
+    snapshot, step = source.flat(tensors), head.attempt.step
+    runtime.run(write_alone(out, runtime.pool, snapshot, plan, values, step, head.metrics, overwrite=overwrite))
 
 
 class _Gathered:

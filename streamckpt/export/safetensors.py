@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from ..engine.flat import Whole
-from ..format.dtypes import ITEM_SIZE
+from ..format.dtypes import ITEM_SIZE, SAFETENSORS_NAMES
 from ..format.entries import Container, Module, Omitted, Optimizer, Tensor
 from ..format.errors import CorruptCheckpointError, UnsupportedValueError, UsageError, warn
 from ..format.names import INTERNAL, dotted, show
@@ -23,19 +23,8 @@ from ..storage.base import Block
 from .source import Source, refuse_existing
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _SHARD = re.compile(r"model-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-}
 
 Tensors = dict[str, Whole]
 
@@ -44,6 +33,8 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     """Into the folder `out`, or into its one `file`."""
     run, root = source.runtime.run, _choose_module(source)
     module = source.saved.first(root)
+    if isinstance(module, Module) and module.adapter_config and not file and _lacks_its_base(source, root):
+        return _write_adapter(source, out, root, module, overwrite)
     config = _parse(module.config) if isinstance(module, Module) and module.config else None
     tensors, ties = _untie(_tensors(source, root), module if isinstance(module, Module) else None)
     extras = {}
@@ -71,6 +62,36 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     if len(files) > 1:
         weight_map = {key: name for name, shard in files.items() for key in shard}
         run(out.put(INDEX, _json({"metadata": {"total_size": total}, "weight_map": weight_map})))
+
+
+def _lacks_its_base(source: Source, root: Node) -> bool:
+    return any(isinstance(source.saved.first(node), Omitted) for node in root.walk())
+
+
+def _write_adapter(source: Source, out: Storage, root: Node, module: Module, overwrite: bool) -> None:
+    """A PEFT model that was saved with trainable_only, as the folder that PeftModel.from_pretrained opens."""
+    run, names = source.runtime.run, dict(module.adapter_keys)
+    stored = _tensors(source, root, quietly=True)
+    if lacking := [key for key in names if key not in stored]:
+        raise UsageError(
+            f"The adapter needs {some(map(printable, lacking))}, which the checkpoint or only= leaves out.\n"
+            "Save without trainable_only, or with those parameters trainable."
+        )
+    trained = {
+        dotted(node.path[len(root.path) :])
+        for node in root.walk()
+        if getattr(source.saved.first(node), "role", "") == "trainable"
+    }
+    if extra := [key for key in stored if key in trained and key not in names]:
+        warn(f"The output lacks what was trained outside the adapter: {some(map(printable, extra))}.")
+    tensors = {name: stored[key] for key, name in names.items()}
+    old = [name for name in (ADAPTER, ADAPTER_CONFIG) if name in run(out.list())]
+    refuse_existing(out, [] if overwrite else old)
+    for name in old:
+        run(out.delete(name))
+    source.begin(sum(tensor.nbytes for tensor in tensors.values()))
+    run(out.put(ADAPTER_CONFIG, _json(_parse(module.adapter_config or ""))))
+    run(out.stream(ADAPTER, functools.partial(_file, source, tensors, {})))
 
 
 def _selected(source: Source, node: Node) -> Iterator[Node]:
@@ -107,18 +128,18 @@ def _choose_module(source: Source) -> Node:
     return modules[0] if modules else root
 
 
-def _tensors(source: Source, root: Node) -> Tensors:
+def _tensors(source: Source, root: Node, *, quietly: bool = False) -> Tensors:
     tensors: Tensors = {}
     others: list[str] = []
     for node in _selected(source, root):
         pick, name = source.saved.pick(node), dotted(node.path[len(root.path) :])
         if pick and isinstance(pick.entry, Omitted):
-            source.binder.findings.omitted.append(node.path)
+            source.binder.findings.omitted += [] if quietly else [node.path]
         elif pick is None or not isinstance(pick.entry, Tensor):
             others.append(printable(name))
         elif name in tensors or name == "__metadata__":
             raise UsageError(f"The key {printable(name)} would appear twice.\nChange one with rename=.")
-        elif source.dtype_of(pick.entry) not in _DTYPES:
+        elif source.dtype_of(pick.entry) not in SAFETENSORS_NAMES:
             raise UnsupportedValueError(
                 f"{show(node.path)} is {pick.entry.dtype}, which safetensors cannot hold.\nUse format='torch'."
             )
@@ -171,7 +192,11 @@ def _split(tensors: Tensors, limit: int) -> list[Tensors]:
 
 
 def _describe(tensor: Whole, start: int) -> dict[str, Any]:
-    return {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, start + tensor.nbytes]}
+    return {
+        "dtype": SAFETENSORS_NAMES[tensor.dtype],
+        "shape": tensor.shape,
+        "data_offsets": [start, start + tensor.nbytes],
+    }
 
 
 async def _file(source: Source, tensors: Tensors, ties: dict[str, str]) -> AsyncGenerator[Block, None]:

@@ -18,6 +18,18 @@ ITEM_SIZE = {name: size for size, names in _NAMES_BY_SIZE.items() for name in na
 
 # Types that NumPy copies without looking at the bits, one for each item size.
 _CARRIERS = {1: "u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
+SAFETENSORS_NAMES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
 
 
 def carrier(dtype: str) -> np.dtype[Any]:

@@ -42,6 +42,9 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     config: str | None = None
     generation_config: str | None = None
     ties: tuple[tuple[str, str], ...] = ()  # The (key, source key) pairs that from_pretrained ties by itself.
+    # Of a PEFT model: the text of adapter_config.json, and (key, key in the adapter's file) pairs.
+    adapter_config: str | None = None
+    adapter_keys: tuple[tuple[str, str], ...] = ()
 
 
 class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):
@@ -59,6 +62,7 @@ class Slot(_Entry, tag="slot", kw_only=True, frozen=True):
     shape: Shape
     device: str = "cpu"
     keys: tuple[str, ...] | None = None
+    described: bool = True  # Whether dtype and shape are known. An imported state dict may not tell.
 
 
 class Tensor(_Entry, tag="tensor", kw_only=True, frozen=True):

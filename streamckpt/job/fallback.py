@@ -9,14 +9,15 @@ from typing import Any
 from ..engine import run
 from ..engine.arena import Descriptor
 from ..engine.runtime import Runtime
-from ..format.errors import CheckpointError, CorruptCheckpointError, warn
+from ..format.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, warn
 from ..format.names import Path
 from ..state import restore
 from ..state.choice import Choice
 from ..state.ranks import Ranks
 from ..storage import Storage
 
-Found = tuple[restore.Place | None, list[str]]
+Found = tuple[restore.Place | None, list[str], list[str]]
+_MOST_PRUNED = 10
 
 
 def resume(
@@ -32,29 +33,31 @@ def resume(
     restoring = functools.partial(restore.InPlace, runtime, ranks, call, state, choice, resuming=True)
     if step is not None:
         return restoring().run(restore.locate(runtime, ranks, call, step), arenas), False
-    tried: list[str] = []
-    reasons: dict[str, None] = {}
+    failures: dict[str, CheckpointError] = {}  # By the checksum of meta.json.
     overwritten: set[Path] = set()
     while True:
-        place, unreadable = ranks.agree(
-            call, lambda: (None, []) if ranks.rank else runtime.run(_next(runtime.storage, tried)), Found
+        place, unreadable, present = ranks.agree(
+            call, lambda: (None, [], []) if ranks.rank else runtime.run(_next(runtime.storage, failures)), Found
         )[0]
-        reasons |= dict.fromkeys(unreadable)
-        if place is None:
+        # One that has gone since was not damaged: a live job has pruned it, and there is a newer one.
+        for checksum in present:
+            if isinstance(failures[checksum], CheckpointNotFoundError):
+                raise failures[checksum]
+        reasons = [*(str(failures[checksum]).partition("\n")[0] for checksum in present), *unreadable]
+        if place is None or len(failures) - len(present) > _MOST_PRUNED:
             break
         attempt = restoring(overwritten=overwritten)
         try:
             outcome = attempt.run(place, {} if reasons else arenas)
-        except CorruptCheckpointError as error:
+        except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             if attempt.applying:
                 raise
-            tried.append(place.checksum)
-            reasons[str(error).partition("\n")[0]] = None
+            failures[place.checksum] = error.with_traceback(None)
             overwritten |= attempt.overwritten
         except CheckpointError as error:
-            if reasons:
-                partial = f"\n{restore.PARTIAL}" * bool(overwritten and restore.PARTIAL not in str(error))
-                error.args = (f"{error}\nThis was a fall-back, because: {next(iter(reasons))}{partial}",)
+            partial = f"\n{restore.PARTIAL}" * bool(overwritten and restore.PARTIAL not in str(error))
+            because = f"\nThis was a fall-back, because: {reasons[0]}" if reasons else ""
+            error.args = (f"{error}{because}{partial}",)
             raise
         else:
             if reasons:
@@ -62,14 +65,20 @@ def resume(
                     f"Resumed from step {outcome.head.attempt.step}, since a later one is damaged. {' '.join(reasons)}"
                 )
             return outcome, bool(reasons)
+    if failures and not reasons:
+        raise CheckpointNotFoundError(
+            f"The checkpoints of {runtime.storage.show()} are deleted before they can be read.\n"
+            "Stop the job that is pruning them, or have it keep more."
+        )
     if not reasons:
         return None, False
-    lines = [f"No checkpoint on the latest branch of {runtime.storage.show()} loads.", *list(reasons)[:8]]
+    lines = [f"No checkpoint on the latest branch of {runtime.storage.show()} loads.", *reasons[:8]]
     lines.append("Restore the files from a copy, or pick a checkpoint from `streamckpt ls` and pass step=.")
     raise CorruptCheckpointError("\n".join(lines + [restore.PARTIAL] * bool(overwritten)))
 
 
-async def _next(storage: Storage, tried: list[str]) -> Found:
+async def _next(storage: Storage, tried: Mapping[str, object]) -> Found:
+    """The next to try, why the unreadable ones before it are so, and which of those tried are still there."""
     branch, unreadable = await run.latest_branch(storage)
     commit = next((commit for commit in branch if commit.checksum not in tried), None)
     passed = [bad for bad in unreadable if commit is None or bad.may_follow(commit.head.attempt)]
@@ -77,4 +86,8 @@ async def _next(storage: Storage, tried: list[str]) -> Found:
         if not isinstance(bad.error, CorruptCheckpointError):  # A newer format is no damage.
             raise bad.error
     place = restore.Place(commit.folder, commit.checksum) if commit else None
-    return place, [str(bad.error).partition("\n")[0] for bad in passed]
+    return (
+        place,
+        [str(bad.error).partition("\n")[0] for bad in passed],
+        [each.checksum for each in branch if each.checksum in tried],
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..engine import run
 from ..engine.incremental import Base
 from ..engine.runtime import Runtime
-from ..format.errors import CheckpointExistsError
+from ..format.errors import CheckpointExistsError, SupersededError
 from ..format.records import Attempt, Claim, Gap, MetaHead
 from ..state.ranks import Ranks
 
@@ -19,6 +19,7 @@ class History:
         self._claim: Claim | None = None
         self._saves = 0
         self._trusted = False
+        self._newest_known = 0  # The run's last job number when this job last resumed.
         self._others: MetaHead | None = None  # The run's latest checkpoint, from before this job's claim.
 
     @property
@@ -39,8 +40,10 @@ class History:
             self._claim, self._saves, self.untidy = None, 0, True
         self.parent, self.resumed, self._trusted = head, True, whole
 
-    def distrust(self) -> None:
+    def before_resuming(self) -> None:
         self._trusted = False
+        if self._ranks.rank == 0:
+            self._newest_known = self._runtime.run(run.newest_job(self._runtime.storage))
 
     def ended(self, head: MetaHead | None) -> None:
         self.parent, self._trusted, self.untidy = head or self.parent, head is not None, head is None
@@ -60,11 +63,19 @@ class History:
         self.parent = self._continued(step, self._others)
 
     def _continued(self, step: int, others: MetaHead | None) -> MetaHead | None:
-        return others if others and step > others.attempt.step else self.parent
+        return others if others and step > others.attempt.step and not self._overwrite else self.parent
 
     async def _take_number(self, step: int, token: str) -> tuple[Claim, MetaHead | None]:
         storage = self._runtime.storage
         listing = await run.list_run(storage)
+        if self.resumed and self.parent and listing.commits:
+            # Claiming now would abandon the work of a job that began after this one, and retention would delete it.
+            last = listing.commits[-1].head.attempt
+            if last.job > max(self._newest_known, self.parent.attempt.job):
+                raise SupersededError(
+                    f"Job {last.job} has committed step {last.step} to {storage.show()} since this one resumed.\n"
+                    "Stop one of the two, or give each a run of its own."
+                )
         latest = None if self.resumed else listing.latest(past_damage=self._overwrite)
         others = latest.head if latest else None
         self._refuse_going_back(step, others)

@@ -17,7 +17,7 @@ from ..engine.probe import Probe, new_token
 from ..engine.retention import Retention
 from ..engine.runtime import thread_count
 from ..engine.writer import Staged, WriteTask
-from ..format.errors import HostMemoryError, warn_in_background
+from ..format.errors import HostMemoryError, one_of, warn_in_background
 from ..format.names import Path
 from ..format.records import MetaHead
 from ..sidecar.client import Sidecar
@@ -25,6 +25,7 @@ from ..sidecar.launch import Address
 from ..state import planning, restore
 from ..state.capture import Captured, Selection, capture
 from ..state.choice import Choice
+from ..state.deepspeed import with_engine_parts
 from ..state.live import Live
 from ..state.loaders import Position
 from ..state.metrics import MetricsLike, encode_metrics
@@ -54,6 +55,10 @@ class Settings:
     blocking: bool = False  # Whether training waits for each save.
     retention: Retention = field(default_factory=Retention)
     on_commit: Callable[[Storage, MetaHead], object] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("incremental", "overwrite"):
+            one_of(name, getattr(self, name), Literal[True, False])
 
 
 @contextlib.contextmanager
@@ -119,7 +124,7 @@ class Job:
         call = f"resume(step={step})"
         self.ranks.agree(call, self.settle)
         self._catch_up(call)
-        self._history.distrust()
+        self.ranks.agree(call, self._history.before_resuming)
         arenas = self._sidecar.borrow() if self._sidecar else {}
         try:
             outcome, fell_back = fallback.resume(self.runtime, self.ranks, call, state, step, choice, arenas)
@@ -180,7 +185,7 @@ class Job:
             busy, since = self.is_busy(), time.perf_counter()
             self.settle()  # The third fence: the writer is done with the arena.
             waited = time.perf_counter() - since if busy else 0.0
-            taken[:] = encode_metrics(metrics), capture(state, self.selection, position()), waited
+            taken[:] = encode_metrics(metrics), capture(with_engine_parts(state), self.selection, position()), waited
             if self._sidecar is not None:
                 self._sidecar.refresh()
                 self._announce(step)
@@ -211,6 +216,8 @@ class Job:
         plan, stager, runtime, history, settings = self._plan, self.stager, self.runtime, self._history, self._settings
         assert plan is not None
         attempt, base = history.begin(step), history.base if settings.incremental else None
+        if history.parent and history.parent.attempt.step == step:  # Or keep_best would lose it by saving it again.
+            metrics = history.parent.metrics | metrics
         values = {plan.indices[at]: value for at, value in snapshot.values.items()}
         arena = Staged(stager.arena, stager.arena.refill())
         task = WriteTask(

@@ -54,7 +54,8 @@ class Guard:
         self._earlier: dict[int, Any] = {}
         self._received_at = 0.0
         self._heard: tuple[int, float] | None = None  # The watchdog's own record of a first signal.
-        self._overdue = False
+        self._overdue = self._acting = False
+        self._busy_at = 0.0
         self._unmute: Callable[[], None] = lambda: None
         self._stepped_at, self._steps = time.monotonic(), deque([0.0], maxlen=100)
         # A scheduler signals the worker, and torchrun passes on its own copy a moment later.
@@ -65,11 +66,13 @@ class Guard:
 
     def arm(self) -> None:
         self._stepped_at = time.monotonic()
-        if self._numbers and not self._earlier and _on_main_thread():
+        if self._numbers and _on_main_thread():
+            if not self._earlier:
+                watchdog.add(self._watch)
             for number in self._numbers:
-                self._earlier[number] = signal.getsignal(number) or signal.SIG_DFL
-                signal.signal(number, self._on_signal)
-            watchdog.add(self._watch)
+                if (current := signal.getsignal(number)) != self._on_signal:  # Also one installed between two loops.
+                    self._earlier[number] = current or signal.SIG_DFL
+                    signal.signal(number, self._on_signal)
 
     def note_step(self) -> None:
         self._steps.append(time.monotonic() - self._stepped_at)
@@ -79,6 +82,8 @@ class Guard:
         return bool(self._earlier) and (self._asked or self.driving or self.saving or self._busy())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._acting:
+            return
         if not self.received and self._holds_back():
             self.received, self._received_at = number, time.monotonic()
             self._unmute = workers.mute_their_deaths()
@@ -91,7 +96,11 @@ class Guard:
         self.received, self.saving, self._overdue = 0, False, False
         self._unmute()
         if callable(earlier):
-            earlier(number, frame)
+            self._acting = True  # It may pass the signal on to the handler that it had found, which is ours.
+            try:
+                earlier(number, frame)
+            finally:
+                self._acting = False
         elif earlier == signal.SIG_DFL:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
@@ -109,7 +118,12 @@ class Guard:
         number, since = self._heard or (self.received, self._received_at)
         if not number or self.saving or self._overdue:
             return
-        deadline = min(max(LEAST_DEADLINE, 3 * max(self._steps.copy())), self._timeout)
+        if self._busy():  # The step may be waiting for that save, and it would be lost.
+            self._busy_at = now
+        deadline, since = (
+            min(max(LEAST_DEADLINE, 3 * max(self._steps.copy())), self._timeout),
+            max(since, self._busy_at),
+        )
         if self._holds_back():
             if now - since <= deadline or not (self._asked or self.driving):
                 return
@@ -137,12 +151,25 @@ class Guard:
             self.act(self.received)
 
 
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Until the child has put the handlers back, a signal to it would be taken for one to the trainer.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {n for guard in _guards for n in guard._earlier})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _in_child() -> None:
     numbers = {number for guard in _guards for number in guard._numbers}
     for guard in reversed(_guards.copy()):
         guard.disarm()
     if numbers:
         workers.shield(numbers)
+    _after_fork()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -17,6 +17,7 @@ from .connection import Connection
 from .messages import Bye, Hello, Refused, Verdict, Welcome
 
 T = TypeVar("T")
+_GONE = "it has gone"
 
 
 class Lost(DaemonError):
@@ -29,6 +30,7 @@ class Link:
         self.leaving, self.pid = False, connection.peer[0]
         self.greeted = threading.Event()  # Also set when it is lost.
         self._connection = connection
+        self._refusal: CheckpointError | None = None
         self._replies: queue.SimpleQueue[tuple[Any, list[Descriptor]]] = queue.SimpleQueue()
         self._awaited: tuple[Attempt, Future[Verdict]] | None = None
         self._thread = threading.Thread(target=self._listen, name="streamckpt-link", daemon=True)
@@ -53,14 +55,16 @@ class Link:
         try:
             reply, descriptors = self._replies.get(self.lost is None, seconds)
         except queue.Empty:
+            reply, descriptors = None, []
             self._lose(TimeoutError(f"it did not answer for {seconds:g} s"))
-            raise Lost(self.lost) from None
         except BaseException as error:  # The reply would be taken for the next question's.
             self._lose(error)
             raise
-        if isinstance(reply, CheckpointError):
-            raise reply
         if not isinstance(reply, kind):
+            if self.lost == _GONE:  # A send can fail before the reason for it has been read.
+                self._thread.join(1)
+            if self._refusal is not None:
+                raise self._refusal
             self._lose(DaemonError("it gave the wrong answer"))
             raise Lost(self.lost)
         return reply, descriptors
@@ -89,7 +93,7 @@ class Link:
                     raise TimeoutError(f"it did not answer for {connection.patience:g} s")
         except (CheckpointError, OSError, EOFError) as error:
             if isinstance(error, CheckpointError):
-                self._replies.put((error, []))
+                self._refusal = error
             self._lose(error)
 
     def _take(self, message: object, descriptors: list[Descriptor]) -> None:
@@ -109,7 +113,7 @@ class Link:
         # The socket stays open: the sidecar would take its end for the trainer's death, and fail the save.
         if self.lost is None:
             told = isinstance(error, CheckpointError | TimeoutError)
-            self.lost = str(error).partition("\n")[0] if told else "it has gone"
+            self.lost = str(error).partition("\n")[0] if told else _GONE
         self._replies.put((None, []))
         self.greeted.set()
         if awaited := self._awaited:

@@ -20,8 +20,9 @@ from ..format.text import name_size
 from ..format.values import MAX_DEPTH
 from . import loaders, randomness
 from .live import Layouts, Live, check_layouts, modules_in, naming, refuse_half_restored
-from .modules import Member, ModuleView, Pretrained
+from .modules import Member, ModuleView
 from .optimizers import GROUPS, PARAMS, STATE, WRAPPED, OptimizerView, wrapped_by
+from .pretrained import Pretrained
 from .shards import Placed, Spread, is_dense, spread
 from .tree import VALUES, is_stateful, open_up
 
@@ -61,7 +62,7 @@ class Captured(NamedTuple):
     values: dict[int, Raw]
 
 
-class _Context(NamedTuple):
+class Context(NamedTuple):
     role: Role = ""
     replicated: bool = False
     pinned: bool = False
@@ -70,14 +71,14 @@ class _Context(NamedTuple):
 
 
 def capture(state: Mapping[Any, Any], selection: Selection, position: loaders.Position | None) -> Captured:
-    walker = _Walker(Live(state, selection.layouts), selection)
-    walker.children((), state, _Context())
+    walker = Walker(Live(state, selection.layouts), selection)
+    walker.children((), state, Context())
     walker.live.check_layouts_used()
     for name, value in randomness.get_global().items():
-        walker.value((RANDOM, name), value, _Context(role="random"))
+        walker.value((RANDOM, name), value, Context(role="random"))
     if position is not None:
         with naming((DATA,)):
-            walker.value((DATA,), position, _Context(pinned=True))
+            walker.value((DATA,), position, Context(pinned=True))
     return walker.finish()
 
 
@@ -92,7 +93,7 @@ def member_part(member: Member, tensor: torch.Tensor) -> torch.Tensor | Placed:
     return Placed(tensor if member.span is None else tensor.detach()[member.span], member.layout, member.known)
 
 
-class _Walker:
+class Walker:
     def __init__(self, live: Live, selection: Selection) -> None:
         self.live, self.selection = live, selection
         self.entries: list[Entry] = []
@@ -103,7 +104,7 @@ class _Walker:
         self.has_patterns = bool(selection.exclude or selection.per_rank)
         self.spreads: dict[int, Spread] = {}  # Of the named parameters, by id.
 
-    def children(self, path: Path, items: Mapping[Any, Any], context: _Context) -> None:
+    def children(self, path: Path, items: Mapping[Any, Any], context: Context) -> None:
         for key, item in items.items():
             self.visit((*path, component(key, VALUES)), item, context)
 
@@ -113,7 +114,7 @@ class _Walker:
             raise UnsupportedValueError("two of its keys would be stored as the same one")
         return tuple([key for key in keys if not exclude.match((*path, key))] if exclude.patterns else keys)
 
-    def visit(self, path: Path, value: Any, context: _Context) -> None:
+    def visit(self, path: Path, value: Any, context: Context) -> None:
         if self.has_patterns:
             if self.selection.exclude.match(path):
                 return
@@ -126,7 +127,7 @@ class _Walker:
             if is_dense(value):
                 self.tensor(path, value, context)
             elif is_stateful(value):
-                self.stateful(path, value, _Context(pinned=context.pinned, stateful=True))
+                self.stateful(path, value, Context(pinned=context.pinned, stateful=True))
             elif isinstance(value, torch.nn.Parameter) and not context.role:
                 raise UnsupportedValueError("a sparse or quantized parameter can only be stored in a module")
             elif opened := open_up(value):
@@ -142,7 +143,7 @@ class _Walker:
             with naming(path):  # Only now, since this runs for every entry while training waits.
                 raise
 
-    def value(self, path: Path, value: Any, context: _Context) -> None:
+    def value(self, path: Path, value: Any, context: Context) -> None:
         text = VALUES.dumps(value)
         self.value_bytes += len(text)
         if self.value_bytes > MAX_VALUE_BYTES:
@@ -153,7 +154,7 @@ class _Walker:
         scope: Literal["pinned", "per_rank"] = "pinned" if context.pinned else "per_rank"
         self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
 
-    def tensor(self, path: Path, value: Any, context: _Context) -> None:
+    def tensor(self, path: Path, value: Any, context: Context) -> None:
         found = spread(value, self.live.layout(path, value))
         if id(value) in self.live.members:
             self.spreads[id(value)] = found
@@ -175,7 +176,7 @@ class _Walker:
             )
         )
 
-    def stateful(self, path: Path, value: Any, context: _Context) -> None:
+    def stateful(self, path: Path, value: Any, context: Context) -> None:
         if (modules := modules_in(value)) is not None:
             self.module(path, [self.live.view(module) for module in modules], context._replace(stateful=False))
         elif loaders.is_stateful_loader(value):
@@ -188,7 +189,7 @@ class _Walker:
                 self.visit(path, raw, context)
             self.children((*path, WRAPPED), wrapped_by(value, views[0] if views else None), context)
 
-    def module(self, path: Path, views: list[ModuleView], context: _Context) -> None:
+    def module(self, path: Path, views: list[ModuleView], context: Context) -> None:
         configs = {name: config for view in views for name, config in view.configs().items()}
         for name, config in ({(): Pretrained()} | configs).items():
             if not self.selection.exclude.match((*path, *name)):
@@ -206,9 +207,9 @@ class _Walker:
                 if self.selection.trainable_only and role == "frozen" and full not in self.selection.trained:
                     self.entries.append(Omitted(path=full))
                     continue
-                self.visit(full, value, _Context(role, role != "buffer", context.pinned))
+                self.visit(full, value, Context(role, role != "buffer", context.pinned))
 
-    def optimizer(self, path: Path, views: list[OptimizerView], context: _Context) -> None:
+    def optimizer(self, path: Path, views: list[OptimizerView], context: Context) -> None:
         extras = views[0].extras
         self.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=self.keys(path, extras)))
         groups, seen = 0, set()
@@ -244,7 +245,7 @@ class _Walker:
         self.children(path, extras, context)
 
     def slot(
-        self, slot: Slot, member: Member, parameter: torch.Tensor, state: dict[Any, Any] | None, context: _Context
+        self, slot: Slot, member: Member, parameter: torch.Tensor, state: dict[Any, Any] | None, context: Context
     ) -> None:
         if self.selection.exclude.match(slot.path):
             return

@@ -14,9 +14,11 @@ from torch import nn
 from ..format.errors import LayoutError, UnsupportedValueError, UsageError
 from ..format.names import Path, component, dotted, show
 from ..format.text import printable, some
-from . import optimizers, private
+from . import deepspeed, optimizers, private, wrappers
 from .fsdp1 import FlatView
+from .gemini import GeminiView
 from .layout import Layout
+from .megatron import MegatronView
 from .modules import Member, ModuleView, walk
 from .optimizers import OptimizerView, Owned
 from .tree import VALUES, Parts, holds_live, is_stateful, items_of
@@ -81,6 +83,25 @@ def modules_in(value: object) -> list[nn.Module] | None:
     return list(parts) if all(isinstance(part, nn.Module) for part in parts) else None
 
 
+def _kind_of_view(modules: list[nn.Module]) -> type[ModuleView]:
+    kinds = {type(module): module for module in modules}.values()
+    found = [
+        view
+        for view, applies in (
+            (FlatView, any(map(private.is_fsdp1, kinds))),
+            (deepspeed.EngineView, wrappers.belongs_to_deepspeed(modules)),
+            (MegatronView, any(map(wrappers.is_megatron, kinds))),
+            (GeminiView, any(map(wrappers.is_gemini, kinds))),
+        )
+        if applies
+    ]
+    if len(found) > 1:
+        raise UnsupportedValueError(
+            "it mixes two of FSDP1, DeepSpeed, Megatron and Gemini, which streamckpt cannot place"
+        )
+    return found[0] if found else ModuleView
+
+
 class Optimized(NamedTuple):
     """A tensor that an optimizer holds, with the parameters that it stands for and their positions."""
 
@@ -120,6 +141,8 @@ class Live:
             with naming(path):
                 inner = self._spell(key) if self._spell and not path else (*path, component(key, VALUES))
             with naming(inner):
+                if path and wrappers.is_engine(item):
+                    raise UnsupportedValueError("a DeepSpeed engine must be at the top level of the state")
                 if is_stateful(item):
                     yield inner, item
                 elif holds_live(item):
@@ -141,8 +164,7 @@ class Live:
     def view(self, module: nn.Module) -> ModuleView:
         if id(module) not in self._views:
             found = list(walk(module))
-            flat = any(map(private.is_fsdp1, {type(sub): sub for sub, _, _ in found}.values()))
-            self._views[id(module)] = (FlatView if flat else ModuleView)(found)
+            self._views[id(module)] = _kind_of_view([sub for sub, _, _ in found])(found)
         return self._views[id(module)]
 
     def optimized(self, views: list[OptimizerView]) -> list[list[Optimized]]:
@@ -151,6 +173,8 @@ class Live:
         count = 0
         for view in views:
             found.append([Optimized(owned, id(owned.tensor) in self.members, []) for owned in view.params])
+            if view.is_flat and not all(each.named for each in found[-1]):
+                raise UnsupportedValueError("it holds ZeRO partitions, so its engine must be in the state too")
             pairs = [(each, m) for each in found[-1] for m in self.members.get(id(each.owned.tensor), [None])]
             if any(member and member.span for _, member in pairs):  # Flat parameters gather them in another order.
                 order = {path: at for at, path in enumerate(dict.fromkeys(path for path, _, _ in self.parameters))}
@@ -180,8 +204,10 @@ class Live:
 
     def read(self, value: Any) -> tuple[Any, list[OptimizerView]]:
         """The state dict of an object that is no module, and its views if it is made of optimizers."""
+        if deepspeed.is_zero(inner := wrappers.unaccelerated(value)):
+            return None, [deepspeed.ZeroView(inner)]
         if not isinstance(value, Parts):
-            raw, view = optimizers.read(value)
+            raw, view = optimizers.read(inner)
             return raw, [view] if view else []
         views = [view for part in value.parts if is_stateful(part) for view in self.read(part)[1]]
         if len(views) != len(value.parts):

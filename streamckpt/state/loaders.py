@@ -33,12 +33,12 @@ def _family(loader: object) -> list[Any]:
     return queue
 
 
-def _generators(loader: object, others: Iterable[Any] = ()) -> list[Any]:
+def generators_of(loader: object, others: Iterable[Any] = ()) -> list[Any]:
     own = (value for member in _family(loader) for value in getattr(member, "__dict__", {}).values())
     return list({id(each): each for each in (*own, *others) if type(each) in randomness.GENERATORS}.values())
 
 
-def _set_generators(generators: list[Any], saved: list[Any]) -> None:
+def set_generators(generators: list[Any], saved: list[Any]) -> None:
     if list(map(type, generators)) != list(map(type, saved)):
         warn("The loader has other random generators than the one that was saved, so the order of the data may change.")
         return
@@ -64,7 +64,7 @@ class Feed:
     def __init__(self, loader: Iterable[Any], resumed: Position | None, generators: list[Any]) -> None:
         """`generators` are those in the user's state, which the loader may draw from too."""
         self.loader: Any = loader
-        self._generators = _generators(loader, generators)
+        self._generators = generators_of(loader, generators)
         self._resumed = resumed
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._taken = 0
@@ -112,7 +112,7 @@ class Feed:
 
     def _rewind(self, start: Any) -> None:
         randomness.set_global(start[0])
-        _set_generators(self._generators, start[1])
+        set_generators(self._generators, start[1])
 
     def _replay(self, position: Position) -> None:
         loader, taken = self.loader, position["taken"]
@@ -136,7 +136,7 @@ class Feed:
                     "Use the same data and batch size, or drive the loader yourself inside steps()."
                 )
         self._taken = taken
-        _set_generators(self._generators, position["generators"])
+        set_generators(self._generators, position["generators"])
 
 
 def is_stateful_loader(value: object) -> bool:
@@ -154,7 +154,7 @@ def read_loader(loader: Any) -> Position:
     return {
         "state": (loader.next_iter_state or {}) if unstarted else loader.state_dict(),
         "epoch": epochs[0] if epochs else None,
-        "generators": _generators(loader),
+        "generators": generators_of(loader),
     }
 
 
@@ -166,4 +166,4 @@ def restore_loader(loader: Any, position: Position) -> None:
         # This makes the iterator that the next iter() returns, which then draws no number that the saved run did not.
         with randomness.preserved():
             loader.state_dict()
-    _set_generators(_generators(loader), position["generators"])
+    set_generators(generators_of(loader), position["generators"])

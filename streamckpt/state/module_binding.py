@@ -60,13 +60,15 @@ def in_place(binder: Binder, path: Path, node: Node, view: ModuleView) -> Bound:
     leaves, growing = dict(_leaves(binder, node, set(names.values()))), view.growing()
     children: dict[Path, Callable[[], Any]] = {}
     grown = []
+    saved = {id(item) for name, item in view.items.items() if names[name] in leaves}
     for name, item in view.items.items():
         leaf, full = leaves.get(names[name]), (*path, *name)
         entry, context = binder.saved.first(leaf), binder.inside._replace(inside=not view.is_tensor(name))
         if view.is_tensor(name) and binder.choice.exclude.match(full):
             binder.protect(full, item)
         elif leaf is None:
-            binder.absent(full, item)
+            if id(item) not in saved or not view.is_tensor(name):  # Hugging Face keeps one name of a tied weight.
+                binder.absent(full, item)
         elif view.is_tensor(name) and isinstance(entry, Value) and binder.choice.selects(full):
             binder.claim(leaf)
             binder.mismatch(full, "is a tensor, but a plain value was saved.")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,37 +11,15 @@ from torch import nn
 
 from ..format.entries import Role
 from ..format.errors import UnsupportedValueError
-from ..format.names import Path, component, key_of
-from . import private
+from ..format.names import Path, component, key_of, starts_with
+from . import pretrained, private, wrappers
 from .layout import Layout
-from .shards import EVERYWHERE, is_dense, placed_shards
+from .pretrained import Pretrained
+from .shards import EVERYWHERE, Placed, is_dense, placed_shards
 
 EXTRA_STATE = "_extra_state"
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 _COMPOSABLE = ("torch.distributed.fsdp", "torch.distributed._composable")
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-# Their parameters look like ordinary ones, but each rank holds only a part.
-_NOT_UNDERSTOOD = {
-    "DeepSpeedEngine",
-    "GeminiDDP",
-    "ZeroRedundancyOptimizer",
-    "DeepSpeedZeroOptimizer",
-    "DeepSpeedZeroOptimizer_Stage3",
-    "LowLevelZeroOptimizer",
-}
-
-
-def refuse_unknown_wrapper(value: object) -> None:
-    if unknown := _NOT_UNDERSTOOD.intersection(kind.__name__ for kind in type(value).__mro__):
-        raise UnsupportedValueError(f"it is sharded by {min(unknown)}, which streamckpt does not understand")
-
-
-class Pretrained(NamedTuple):
-    """The fields of a Module entry."""
-
-    config: str | None = None
-    generation_config: str | None = None
-    ties: tuple[tuple[str, str], ...] = ()
 
 
 class Member(NamedTuple):
@@ -59,7 +34,7 @@ class Member(NamedTuple):
 
 
 def _is_wrapper_link(parent: nn.Module, name: str) -> bool:
-    return name in private.WRAPPED or (name == "module" and isinstance(parent, _PARALLEL))
+    return name in private.WRAPPED or (name == "module" and wrappers.is_around_a_module(parent))
 
 
 def walk(module: nn.Module, key: str = "", path: Path = ()) -> Iterator[tuple[nn.Module, str, Path]]:
@@ -92,17 +67,21 @@ class ModuleView:
         self.submodules = [sub for sub, _, _ in found]
         kinds = {type(sub): sub for sub in self.submodules}
         for sub in kinds.values():
-            refuse_unknown_wrapper(sub)
+            wrappers.refuse_unknown(sub)
         self._pretrained = {kind for kind, sub in kinds.items() if private.is_a(sub, *_PRETRAINED)}
+        self._adapters = {kind for kind, sub in kinds.items() if wrappers.is_peft(sub)}
+        self._placed: dict[int, Placed] = {}
         self.items: dict[Path, Any] = {}
         self.parameters: list[tuple[torch.Tensor, Member]] = []
         self._read()
         self.roles: dict[Path, Role] = {m.path: "trainable" if m.trainable else "frozen" for _, m in self.parameters}
 
-    def _read(self) -> None:
-        # Parameters are read after this call, in which FSDP2 puts its sharded ones back.
+    def _state_dict(self) -> dict[str, Any]:
         plain = type(self.module).state_dict is nn.Module.state_dict
-        self._raw = self.module.state_dict(keep_vars=True) if plain else self.module.state_dict()
+        return self.module.state_dict(keep_vars=True) if plain else self.module.state_dict()
+
+    def _read(self) -> None:
+        self._raw = self._state_dict()  # Parameters are read after this, since FSDP2 puts its sharded ones back in it.
         prefixes = {key: path for _, key, path in self.found}
         self._keys = {_clean(key, prefixes): key for key in self._raw}
         if len(self._keys) != len(self._raw):
@@ -116,6 +95,11 @@ class ModuleView:
                     if private.is_sharded_tensor(parameter):  # Its optimizer holds the local shards.
                         shards = placed_shards(parameter)
                         self.parameters += [(each.tensor, member._replace(layout=each.layout)) for each in shards]
+
+    def _place(self, path: Path, placed: Placed, parameter: torch.Tensor) -> None:
+        """Says which part of the whole an item is. Tied names get one object, which ties even an empty shard."""
+        if path in self.items:
+            self.items[path] = self._placed.setdefault(id(parameter), placed)
 
     def is_tensor(self, path: Path) -> bool:
         """Whether the item is restored in place. Extra state goes to the module's own code, whatever it is."""
@@ -138,18 +122,20 @@ class ModuleView:
         }
 
     def configs(self) -> dict[Path, Pretrained]:
-        """What from_pretrained needs beside the weights, for each Hugging Face model in it."""
+        """What from_pretrained needs beside the weights, for each Hugging Face model and PEFT adapter in it."""
         found = {}
         for sub, _, path in self.found:
             if type(sub) in self._pretrained:
-                # A config that JSON cannot hold is no reason to go without a checkpoint.
-                with contextlib.suppress(TypeError, ValueError):
-                    found[path] = _config_of(sub)
+                found[path] = pretrained.of_model(sub, own_class(sub).__name__)
+            elif type(sub) in self._adapters:
+                keys = (key_name(name[len(path) :]) for name in self.items if starts_with(name, path))
+                found[path] = pretrained.of_adapter(sub, keys)
         return found
 
     def load(self, restored: dict[Path, Any]) -> None:
         """Most tensors already hold their values. This is for hooks, extra state, and state_dict() that copies."""
-        state = OrderedDict((key, restored.get(path, self._raw[key])) for path, key in self._keys.items())
+        given = {path: value for path, value in restored.items() if not isinstance(value, Placed)}
+        state = OrderedDict((key, given.get(path, self._raw[key])) for path, key in self._keys.items())
         private.keep_versions(self._raw, state)
         self.module.load_state_dict(state)
 
@@ -160,20 +146,6 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     while len(kind.__bases__) == 2 and kind.__bases__[0].__module__.startswith(_COMPOSABLE):
         kind = kind.__bases__[1]
     return kind
-
-
-_configs: weakref.WeakKeyDictionary[nn.Module, tuple[str, Pretrained]] = weakref.WeakKeyDictionary()
-
-
-def _config_of(model: Any) -> Pretrained:
-    generation, ties = getattr(model, "generation_config", None), getattr(model, "all_tied_weights_keys", None) or {}
-    # Making the JSON takes milliseconds, so it is kept for as long as the fields read the same.
-    fields = repr((vars(model.config), generation and vars(generation), ties))
-    if _configs.get(model, [None])[0] != fields:
-        config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
-        found = Pretrained(json.dumps(config), generation and generation.to_json_string(), tuple(sorted(ties.items())))
-        _configs[model] = fields, found
-    return _configs[model][1]
 
 
 def _clean(key: str, prefixes: dict[str, Path]) -> Path:

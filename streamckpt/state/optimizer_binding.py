@@ -13,7 +13,7 @@ from ..format.names import Path, component, dotted, key_of, show
 from .capture import like_parameter, member_part
 from .live import Optimized
 from .modules import Member
-from .optimizers import GROUPS, OTHER, PARAMS, STATE, OptimizerView
+from .optimizers import GROUPS, OTHER, PARAMS, STATE, UNKNOWN_TYPE, OptimizerView
 from .saved import Among, Node, Pick
 from .saved_slots import SavedSlot, by_settings, is_inferred, plain_groups, slots_of
 from .shards import DTYPE_NAMES, DTYPES, is_dtensor, spread
@@ -21,6 +21,9 @@ from .tree import ABSENT, VALUES
 
 if TYPE_CHECKING:
     from .binding import Binder, Bound, Context
+
+# Settings that an older torch did not have, and that load_state_dict fills in.
+_ADDED_LATER = {"foreach", "fused", "capturable", "maximize", "decoupled_weight_decay"}
 
 
 class _Settings:
@@ -31,6 +34,9 @@ class _Settings:
 
     def bind(self, number: int, among: Among, live: Any) -> Bound:
         key = component(number)
+        saved = self._binder.saved.first(self.node.children.get(key))
+        if saved is not None and getattr(saved, "type", "") != "dict":
+            raise CorruptCheckpointError(f"{show((*self._path, key))} is not a dict of settings.")
         return self._binder.bind(
             (*self._path, key), self.node.children.get(key), live, self._context._replace(among=among)
         )
@@ -125,11 +131,15 @@ class _Pairing:
         entry = binder.saved.first(self.node)
         assert isinstance(entry, Optimizer)
         lacking = getattr(view.optimizer, "defaults", {}).keys() - self.settings.names() - {"differentiable"}
+        if entry.type == UNKNOWN_TYPE:
+            lacking -= _ADDED_LATER
         kinds = {entry.type, view.type}
         # Other packages' classes often stand in for torch's. Of torch's own, only these two share their state.
         unlike = all(hasattr(torch.optim, kind) for kind in kinds) and kinds != {"Adam", "AdamW"}
         if len(kinds) > 1 and (lacking or unlike) and binder.choice.selects(self.path):
-            binder.mismatch(self.path, f"is a {view.type}, but a {show((entry.type,))} was saved.")
+            binder.mismatch(
+                self.path, f"is a {view.type}, but a {show((entry.type or 'different optimizer',))} was saved."
+            )
         state: dict[Any, Callable[[], Any]] = {}
         groups: list[list[SavedSlot]] = [[] for _ in view.settings]
         for each in optimized:
@@ -168,7 +178,7 @@ class _Pairing:
     def _fits(self, saved: SavedSlot, member: Member, parameter: torch.Tensor) -> bool:
         self.binder.claim(saved.node)
         shape = spread(member_part(member, parameter)).shape
-        if shape != saved.slot.shape and self.binder.choice.selects(saved.node.path):
+        if saved.slot.described and shape != saved.slot.shape and self.binder.choice.selects(saved.node.path):
             self.binder.mark(self.binder.claimed, saved.node)
             self.binder.mismatch(
                 saved.node.path, f"belongs to a parameter of shape {shape}, but {saved.slot.shape} was saved."

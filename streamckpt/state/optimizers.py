@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from . import private
-from .modules import refuse_unknown_wrapper
+from . import private, wrappers
 
 STATE, GROUPS, PARAMS, OTHER, WRAPPED = "state", "param_groups", "params", "other_state", "wrapped"
+UNKNOWN_TYPE = ""  # Of one that was imported from a state dict.
 _MEMBERSHIP = ("params", "param_names")
 
 
-def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERSHIP}
 
 
@@ -29,6 +29,8 @@ class Owned(NamedTuple):
 
 
 class OptimizerView:
+    is_flat = False  # Whether its tensors mean nothing without the module that says which parameters they hold.
+
     def __init__(self, optimizer: Any, raw: dict[str, Any]) -> None:
         self.optimizer, self._raw = optimizer, raw
         self.params = [
@@ -39,7 +41,7 @@ class OptimizerView:
             )
         ]
         self.state: dict[Any, dict[Any, Any]] = raw[STATE]
-        self.settings = list(map(_settings_of, raw[GROUPS]))
+        self.settings = list(map(settings_of, raw[GROUPS]))
         self.extras = {key: value for key, value in raw.items() if key not in (STATE, GROUPS)}
         self.keys = {param.key for param in self.params}
         if other := {key: value for key, value in self.state.items() if key not in self.keys}:
@@ -75,12 +77,12 @@ class _LocalView(OptimizerView):
             for index, group in enumerate(self._groups)
             for tensor in group[PARAMS]
         ]
-        self.settings = list(map(_settings_of, self._groups))
+        self.settings = list(map(settings_of, self._groups))
 
     def load(self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any]) -> None:
         super().load(state, settings, extras)
         for outer, local in zip(self._groups, self.optimizer.param_groups, strict=True):
-            outer.update(_settings_of(local))
+            outer.update(settings_of(local))
 
 
 def _view_of(value: Any, raw: Any) -> OptimizerView | None:
@@ -96,7 +98,7 @@ def read(value: Any) -> tuple[Any, OptimizerView | None]:
     """The state dict of an object that is no module, and its view if it is an optimizer."""
     if (local := private.local_optimizer(value)) is not None:
         return None, _LocalView(value, local)
-    refuse_unknown_wrapper(value)
+    wrappers.refuse_unknown(value)
     raw = value.state_dict()
     return raw, _view_of(value, raw)
 
@@ -120,7 +122,7 @@ def _inner(value: object) -> dict[str, Any]:
 
 def wrapped_by(value: object, view: OptimizerView | None) -> dict[str, Any]:
     """The optimizers inside a wrapper. Its state_dict() often leaves out their state or their fp32 parameters."""
-    if isinstance(view, _LocalView):
+    if isinstance(view, _LocalView) or (view and view.is_flat):
         return {}
     shared = getattr(value, STATE, None) if view else None
     return {

@@ -20,6 +20,7 @@ import xxhash
 from ..engine.runtime import Runtime, check_timeout
 from ..format.errors import (
     CheckpointError,
+    CheckpointNotFoundError,
     CheckpointTimeoutError,
     CorruptCheckpointError,
     Failure,
@@ -33,7 +34,7 @@ T = TypeVar("T")
 Group = Union["dist.ProcessGroup", Literal["local"], None]
 
 _CHECK_IN = datetime.timedelta(seconds=1)  # A rank that has waited this long tells the store that it is here.
-_DAMAGE = CorruptCheckpointError.__name__
+_MILD = {CheckpointNotFoundError.__name__: 1, CorruptCheckpointError.__name__: 2}
 _ADVICE = "Every rank must make this call. To act on one rank alone, pass group='local'."
 
 
@@ -49,8 +50,8 @@ class _Message(msgspec.Struct, array_like=True):
 
 
 def _gravest(messages: dict[bytes, _Message]) -> Failure:
-    """Damage comes last. So all ranks raise it or none does, and they fall back together or not at all."""
-    return min((each.failure for each in messages.values() if each.failure), key=lambda each: each.type == _DAMAGE)
+    """Missing and damaged files come last. So all ranks raise that or none does, and they fall back together."""
+    return min((each.failure for each in messages.values() if each.failure), key=lambda each: _MILD.get(each.type, 0))
 
 
 class _Channel:
@@ -157,7 +158,7 @@ class Ranks:
             )
             payloads = self._exchange(payload, call)
             messages = {text: msgspec.msgpack.decode(text, type=_Message) for text in dict.fromkeys(payloads)}
-            if own is None or (isinstance(own, CorruptCheckpointError) and _gravest(messages).type != _DAMAGE):
+            if own is None or _MILD.get(type(own).__name__, 0) > _MILD.get(_gravest(messages).type, 0):
                 own = None
                 self._check(messages, payloads)
                 results = {text: msgspec.msgpack.decode(m.result, type=kind) for text, m in messages.items()}

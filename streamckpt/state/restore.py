@@ -20,6 +20,7 @@ from ..format.records import MetaHead
 from . import loaders, randomness, staging
 from .binding import Binder
 from .choice import Choice, Findings
+from .deepspeed import with_engine_parts
 from .live import Live, set_half_restored
 from .messages import check_only, explain_names, name_all, unused_of, warn_about
 from .ranks import Ranks, union
@@ -142,12 +143,13 @@ class InPlace:
             )
         staging.finish_all()
         saved = Saved(runtime, reader, ranks.rank if reader.head.world_size == ranks.size else None, self.choice.rename)
-        live = Live(self.state, self.choice.layouts, saved.root.spell)
+        state = with_engine_parts(self.state, None if self.resuming else saved.root.children)
+        live = Live(state, self.choice.layouts, saved.root.spell)
         rank = saved.rank
         if rank is not None and _holds_other_parameters(saved, live, rank):
             saved.rank = None  # What this rank saved for itself, a scheduler's rates for one, was about other layers.
         self.binder = binder = Binder(saved, live, self.choice)
-        self._apply = binder.named((), saved.root, self.state, everything=self.resuming)
+        self._apply = binder.named((), saved.root, state, everything=self.resuming)
         saved.rank = rank
         if self.resuming:
             self._bind_internal()

@@ -93,7 +93,7 @@ def spread(value: Any, layout: Layout | None = None) -> Spread:
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value if can_share(value) else value.copy())
         elif layout and (is_dtensor(value) or isinstance(value, Placed) or private.is_sharded_tensor(value)):
-            raise LayoutError("it has a layout in layouts=, but torch has sharded it too. Use one of the two")
+            raise LayoutError("it has a layout in layouts=, but its wrapper has sharded it too. Use one of the two")
         elif is_dtensor(value):
             value, owner = _place_dtensor(value), None
         elif private.is_sharded_tensor(value):

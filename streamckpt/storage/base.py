@@ -146,6 +146,10 @@ class Storage(ABC):
     async def _sync_removal(self, key: str) -> None:  # noqa: B027
         """For a backend that could bring the file back after a power cut."""
 
+    async def is_linked(self, folder: str) -> bool:
+        """Whether a symbolic link leads there, so that its files may be another run's."""
+        return False
+
     async def uploads(self) -> builtins.list[Upload]:
         """Those that were begun and never ended, if the backend keeps them outside its listings."""
         return []

@@ -93,6 +93,9 @@ class LocalStorage(Storage):
             while key := os.path.dirname(key):
                 await aiofiles.os.rmdir(self.url_of(key))
 
+    async def is_linked(self, folder: str) -> bool:
+        return await asyncio.to_thread(os.path.realpath, self.url_of(folder)) != self.url_of(folder)
+
     async def _sync_removal(self, key: str) -> None:
         while not os.path.isdir(self.url_of(key := os.path.dirname(key))) and key:
             pass

@@ -45,21 +45,29 @@ def _code(error: BaseException) -> tuple[str, int]:
     return reply.get("Error", {}).get("Code", ""), reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
+def _file_system(options: dict[str, Any]) -> Any:
+    config = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
+    own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
+    system = S3FileSystem(
+        **options | own | ({"client_kwargs": {**given}} if (given := options.get("client_kwargs")) else {})
+    )
+    system.retries = 1
+    if system.session is None:
+        system.session = AioSession(**system.kwargs)
+        # Each client would otherwise parse botocore's models anew, which takes 0.1 s and 15 MB.
+        system.session.register_component("data_loader", _loader(os.environ.get("AWS_DATA_PATH")))
+    return system
+
+
 class S3Storage(Storage):
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         super().__init__(url, options, timeout)
-        config = {
-            "max_pool_connections": 32,
-            "retries": {"total_max_attempts": 1},
-            **(options.get("config_kwargs") or {}),
-        }
-        own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
-        self._fs = S3FileSystem(**options | own)
-        self._fs.retries = 1
-        if self._fs.session is None:
-            self._fs.session = AioSession(**self._fs.kwargs)
-            # Each client would otherwise parse botocore's models anew, which takes 0.1 s and 15 MB.
-            self._fs.session.register_component("data_loader", _loader(os.environ.get("AWS_DATA_PATH")))
+        try:
+            self._fs = _file_system(options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"storage_options do not suit S3 ({self._describe(error)}).\nThey go to s3fs.S3FileSystem."
+            ) from None
         self._bucket, key, _ = self._fs.split_path(self.url)
         if not self._bucket or "@" in self._bucket:
             raise UsageError(f"{self.show()} is not s3://bucket/prefix. Credentials go in storage_options.")

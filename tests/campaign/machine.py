@@ -28,6 +28,7 @@ class Run(RuleBasedStateMachine):
         self.run, self.ckpt = Path(tempfile.mkdtemp()) / "run", None
         self.numbers, self.parents, self.present = itertools.count(1), {}, {}  # Present: step to number.
         self.at = self.step = 0
+        self.crashed = set()
         self.unsynced = mock.patch("os.fsync")
         self.unsynced.start()
 
@@ -82,7 +83,7 @@ class Run(RuleBasedStateMachine):
         number = self._save(ahead)
         self.ckpt.save(self.step).wait()
         self.present[self.step] = self.at = number
-        self.present = self.retained(self.keep)
+        self.present, self.crashed = self.retained(self.keep), set()
 
     @rule(ahead=st.integers(0, 2), call=st.integers(0, 30))
     def crash(self, ahead, call):
@@ -100,6 +101,7 @@ class Run(RuleBasedStateMachine):
             except streamckpt.StorageError:
                 reported = False
         found = self._found()
+        self.crashed.add(self.step)
         if reported or found.get(self.step) == number:
             self.present[self.step] = number
             assert self.retained(self.keep).items() <= found.items() <= self.present.items()
@@ -137,7 +139,10 @@ class Run(RuleBasedStateMachine):
     @rule(keep=st.integers(1, 3))
     def prune(self, keep):
         runs.prune(self.run, keep)
-        self.present = self.retained(keep)
+        # A crashed save of a step that exists might still be alive, so that step stays until the next commit.
+        self.present = self.retained(keep) | {
+            s: n for s, n in self._found().items() if s in self.crashed and s in self.present
+        }
 
     def _found(self):
         states = {each.step: streamckpt.load(each.url).state for each in streamckpt.checkpoints(self.run)}

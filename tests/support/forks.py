@@ -3,11 +3,22 @@
 import multiprocessing
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.optim"),
-        *("streamckpt.checkpointer", "streamckpt.merging", "streamckpt.live_model", "s3fs", "boto3", "pytest"),
-        *("hypothesis", "psutil", "streamckpt_daemon.cli", "tests.support.mockfs", "tests.support.sidecars"),
-        "tests.support.frozen",
-    ]
-)
+
+
+def preload(*more):
+    CONTEXT.set_forkserver_preload(
+        [
+            *(
+                "torch._dynamo",
+                "torch.distributed.fsdp",
+                "torch.distributed.tensor.parallel",
+                "torch.distributed.optim",
+            ),
+            *("streamckpt.checkpointer", "streamckpt.merging", "streamckpt.live_model", "s3fs", "boto3", "pytest"),
+            *("hypothesis", "psutil", "streamckpt_daemon.cli", "tests.support.mockfs", "tests.support.sidecars"),
+            *(*more, "tests.support.frozen"),
+        ]
+    )
+
+
+preload()

@@ -15,12 +15,13 @@ def steps(url):
 
 def files(url):
     """Their sizes, by their names in the run."""
-    storage, path = fsspec.core.url_to_fs(str(url), skip_instance_cache=True)
+    storage, path = fsspec.core.url_to_fs(str(url))
+    storage.invalidate_cache()
     return {name[len(path) + 1 :]: info["size"] for name, info in storage.find(path, detail=True).items()}
 
 
 def put(url, name, data=b"foreign"):
-    storage, path = fsspec.core.url_to_fs(f"{url}/{name}", skip_instance_cache=True)
+    storage, path = fsspec.core.url_to_fs(f"{url}/{name}")
     if not str(url).startswith("s3"):
         storage.makedirs(path.rpartition("/")[0], exist_ok=True)
     storage.pipe_file(path, data)

@@ -1,0 +1,43 @@
+"""A whole checkpoint from one process, out of any source of bytes."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+
+from msgspec import Raw
+
+from ..format.errors import CheckpointExistsError
+from ..format.records import Attempt, MetaHead, Metrics
+from ..format.text import some
+from ..storage import Storage
+from . import probe, run
+from .coordinator import CommitTask, commit
+from .plan import Plan
+from .runtime import thread_count
+from .writer import Snapshot, WriteTask, write
+
+
+async def write_alone(
+    out: Storage,
+    pool: Executor,
+    snapshot: Snapshot,
+    plan: Plan,
+    values: dict[int, Raw],
+    step: int,
+    metrics: Metrics,
+    *,
+    overwrite: bool,
+) -> MetaHead:
+    """It begins a branch of its own, and needs `overwrite` if the run has any checkpoint."""
+    token = await probe.check(out)
+    listing = await run.list_run(out)
+    steps = [each.head.attempt.step for each in listing.commits] + [each.step for each in listing.unreadable]
+    if steps and not overwrite:
+        raise CheckpointExistsError(
+            f"{out.show()} already has {some((f'step {step}' for step in steps), 3)}.\n"
+            "Choose another output, or pass overwrite=True (--overwrite)."
+        )
+    claim = await run.claim(out, listing, token, None)
+    attempt, threads = Attempt(claim.job, 1, step), thread_count(beside_training=False)
+    await write(out, pool, snapshot, WriteTask(attempt, token, 0, plan.stream, values, metrics, True, threads))
+    return await commit(out, CommitTask(attempt, token, None, 1, plan.catalog, claim.abandoned))

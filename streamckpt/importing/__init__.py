@@ -1,0 +1,1 @@
+"""Checkpoints of other tools, turned into ours."""

@@ -1,0 +1,130 @@
+"""From a file or folder of another tool to a checkpoint of one rank, one tensor or shard at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+from collections.abc import Callable
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ..engine.alone import write_alone
+from ..engine.plan import Held, Holdings, Plan, make_plan
+from ..engine.runtime import Runtime
+from ..format.codec import Bytes
+from ..format.entries import Catalog
+from ..format.errors import CheckpointNotFoundError, UsageError
+from ..format.records import MetaHead
+from ..format.text import printable
+from ..state.capture import Captured
+from ..state.pretrained import Pretrained
+from ..state.shards import raw
+from . import dcp, files
+from .recognizing import is_module, recognize
+
+
+class Source(NamedTuple):
+    kind: str
+    tree: Any
+    chunks: dict[int, dcp.Chunks]
+    pretrained: Pretrained | None = None  # Set if the whole tree is known to be one module.
+
+
+def _open(source: str) -> Source:
+    path = Path(source).expanduser()
+    if "://" in source:
+        raise UsageError("The source must be on a local or mounted file system.\nDownload it first.")
+    with files.reading(path, "a checkpoint"):
+        if path.is_file():
+            if files.is_safetensors(path):
+                return Source("safetensors", files.read_file(path), {}, Pretrained())
+            return Source("torch.save", files.read_file(path), {})
+        if (path / dcp.METADATA).is_file():
+            return Source("DCP", *dcp.read_dcp(path))
+        if weights := files.weights_in(path):
+            configs = (files.read_config(path / f"{name}.json") for name in ("config", "generation_config"))
+            return Source("Hugging Face", files.read_pretrained(weights), {}, Pretrained(next(configs), next(configs)))
+    raise CheckpointNotFoundError(
+        f"{printable(source)} is no file, no DCP folder with its {dcp.METADATA}, and no folder with model.safetensors, "
+        "pytorch_model.bin or an index of either.\nCheck the path."
+    )
+
+
+class _Pieces:
+    """The stream of a plan, read from its tensors. Only the one at hand is in memory."""
+
+    def __init__(
+        self, plan: Plan, read: Callable[[int, int], torch.Tensor], pool: Executor, advance: Callable[[int], None]
+    ) -> None:
+        self._copies, self._read, self._pool, self._advance = plan.copies, read, pool, advance
+        self._starts = [copy.start for copy in plan.copies]
+        self._at_hand: tuple[int, Bytes] = (-1, np.empty(0, np.uint8))
+        self._reached = 0
+
+    async def fetch(self, start: int, size: int) -> Bytes:
+        window = await asyncio.get_running_loop().run_in_executor(self._pool, self._window, start, size)
+        self._advance(max(start + size - self._reached, 0))
+        self._reached = max(self._reached, start + size)
+        return window
+
+    def _window(self, start: int, size: int) -> Bytes:
+        window, filled = np.empty(size, np.uint8), 0
+        while filled < size:
+            index = bisect.bisect(self._starts, start + filled) - 1
+            if self._at_hand[0] != index:
+                self._at_hand = (-1, window)
+                tensor = self._read(self._copies[index].source, self._copies[index].part)
+                self._at_hand = index, np.ascontiguousarray(raw(tensor.detach()).numpy()).reshape(-1).view(np.uint8)
+            part = self._at_hand[1][start + filled - self._starts[index] :][: size - filled]
+            np.copyto(window[filled : (filled := filled + len(part))], part)
+        return window
+
+    def is_current(self) -> bool:
+        return True
+
+
+def _with_chunks(captured: Captured, chunks: dict[int, dcp.Chunks]) -> tuple[Holdings, dict[int, dcp.Chunks]]:
+    """Each of DCP's chunks becomes a box of its own, so that none has to be put together with another."""
+    held, table = list(captured.held), list(captured.table)
+    found = {at: chunks[id(s.views[0])] for at, s in captured.sources.items() if s.views and id(s.views[0]) in chunks}
+    for at, own in found.items():
+        if len(own.boxes) > 1:
+            held[at] = Held(replace(held[at].entry, scope="sharded"), len(table))
+            table.append(own.boxes)
+    return Holdings([held], [0], [table]), found
+
+
+def convert(
+    source: str,
+    runtime: Runtime,
+    step: int,
+    overwrite: bool,
+    begin: Callable[[int], None],
+    advance: Callable[[int], None],
+) -> tuple[str, MetaHead, Catalog]:
+    """Returns the kind of the source too."""
+    kind, tree, chunks, pretrained = _open(source)
+    known = {} if pretrained is None else {id(tree): pretrained}
+    if known or is_module(tree):
+        tree = {"model": tree}
+    elif not isinstance(tree, dict) or "param_groups" in tree:
+        tree = {"optim" if isinstance(tree, dict) else "value": tree}
+    captured = recognize(tree, known)
+    holdings, chunked = _with_chunks(captured, chunks)
+    plan = make_plan(holdings, 0)
+
+    def read(at: int, part: int) -> torch.Tensor:
+        return chunked[at].read(part) if at in chunked else captured.sources[at].views[part]
+
+    begin(plan.size)
+    values = {plan.indices[at]: value for at, value in captured.values.items()}
+    snapshot = _Pieces(plan, read, runtime.pool, advance)
+    head = runtime.run(
+        write_alone(runtime.storage, runtime.pool, snapshot, plan, values, step, {}, overwrite=overwrite)
+    )
+    return kind, head, plan.catalog

@@ -1,0 +1,138 @@
+"""Finding the modules and optimizers in a tree of state dicts, so that they get the entries that a save would make."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ..format.entries import Module, Optimizer, Slot
+from ..format.names import Path, Patterns, component
+from ..format.values import MAX_DEPTH
+from ..state import private
+from ..state.capture import Captured, Context, Selection, Walker
+from ..state.live import Live
+from ..state.modules import EXTRA_STATE
+from ..state.optimizers import GROUPS, PARAMS, STATE, UNKNOWN_TYPE, settings_of
+from ..state.pretrained import Pretrained
+from ..state.shards import DTYPE_NAMES
+from ..state.tree import VALUES, items_of
+
+
+def is_module(value: object) -> bool:
+    if not (isinstance(value, dict) and value and all(isinstance(key, str) for key in value)):
+        return False
+    weights = all(isinstance(item, torch.Tensor) or key.endswith(EXTRA_STATE) for key, item in value.items())
+    return weights and (hasattr(value, "_metadata") or any("." in key or key in ("weight", "bias") for key in value))
+
+
+def _as_optimizer(value: object) -> dict[str, Any] | None:
+    if not isinstance(value, dict) or not value:
+        return None
+    if all(isinstance(key, str) and key.startswith((f"{STATE}.", f"{GROUPS}.")) for key in value):
+        return _unflattened(value)
+    groups, state = value.get(GROUPS), value.get(STATE, {})
+    if isinstance(groups, list) and all(isinstance(g, dict) and isinstance(g.get(PARAMS), list) for g in groups):
+        known = {str(key) for group in groups for key in group[PARAMS]}
+        if isinstance(state, dict) and all(str(key) in known and isinstance(own, dict) for key, own in state.items()):
+            return value
+    return None
+
+
+def _unflattened(flat: dict[str, Any]) -> dict[str, Any]:
+    """From flatten_optimizer_state_dict, which gives each parameter its own copy of the settings."""
+    parts: dict[str, dict[str, dict[str, Any]]] = {STATE: {}, GROUPS: {}}
+    for key, value in flat.items():
+        kind, _, rest = key.partition(".")
+        name, _, field = rest.rpartition(".")
+        parts[kind].setdefault(name, {})[field] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for name, settings in parts[GROUPS].items():
+        groups.setdefault(repr(settings), settings | {PARAMS: []})[PARAMS].append(name)
+    return {STATE: parts[STATE], GROUPS: list(groups.values())}
+
+
+def _named(weights: Mapping[str, Any]) -> dict[Path, Any]:
+    """Without the names of wrappers. `module` is taken for DDP's only if every key begins with it."""
+    paths = {key: _path(key) for key in weights}
+    wrapped = all(len(path) > 1 and path[0] == "module" for path in paths.values())
+    named = {path[wrapped:]: weights[key] for key, path in paths.items()}
+    return named if len(named) == len(weights) else {tuple(map(component, k.split("."))): v for k, v in weights.items()}
+
+
+def _path(key: str) -> Path:
+    return tuple(component(part) for part in key.split(".") if part not in private.WRAPPED) or (key,)
+
+
+def _walk(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    yield path, value
+    for key, item in (items_of(value) or {}).items() if len(path) <= MAX_DEPTH else ():
+        if items_of(item):
+            yield from _walk((*path, component(key, VALUES)), item)
+
+
+class _Recognizer(Walker):
+    def __init__(self, tree: dict[Any, Any], pretrained: Mapping[int, Pretrained]) -> None:
+        nothing = Patterns(None, "")
+        super().__init__(Live({}, None), Selection("none", None, nothing, nothing, False))
+        self._pretrained = pretrained
+        self._modules = {
+            path: _named(value)
+            for path, value in _walk((), tree)
+            if path and (id(value) in pretrained or (is_module(value) and not _as_optimizer(value)))
+            if STATE not in path[:-1]
+        }
+
+    def visit(self, path: Path, value: Any, context: Context) -> None:
+        if path in self._modules:
+            fields = self._pretrained.get(id(value), Pretrained())._asdict()
+            self.entries.append(Module(path=path, stateful=True, **fields))
+            for name, item in self._modules[path].items():
+                plain = item.detach() if isinstance(item, torch.Tensor) and item.requires_grad else item
+                super().visit((*path, *name), plain, Context(replicated=True))
+        elif optimizer := _as_optimizer(value):
+            self._optimizer(path, optimizer)
+        else:
+            super().visit(path, value, context)
+
+    def _optimizer(self, path: Path, raw: dict[str, Any]) -> None:
+        extras = {key: value for key, value in raw.items() if key not in (STATE, GROUPS)}
+        self.entries.append(Optimizer(path=path, stateful=True, type=UNKNOWN_TYPE, keys=self.keys(path, extras)))
+        states = {str(key): own for key, own in raw.get(STATE, {}).items()}
+        members = [(number, key) for number, group in enumerate(raw[GROUPS]) for key in group[PARAMS]]
+        names = [_path(key) for _, key in members if isinstance(key, str)]
+        owners = [home for home, weights in self._modules.items() if names and weights.keys() >= set(names)]
+        home = max(owners, key=lambda home: home[:-1] == path[:-1], default=("model",))
+        for position, (number, key) in enumerate(members):
+            name = (*home, *_path(key)) if isinstance(key, str) else (component(position),)
+            own = states.get(str(key))
+            like = self._modules.get(home, {}).get(name[len(home) :]) if isinstance(key, str) else None
+            slot = _slot((*path, STATE, *name), position, number, like, own or {})
+            self.entries.append(slot if own is None else replace(slot, keys=self.keys(slot.path, own)))
+            self.children(slot.path, own or {}, Context(replicated=True))
+        self.children((*path, GROUPS), dict(enumerate(map(settings_of, raw[GROUPS]))), Context())
+        self.children(path, extras, Context())
+
+
+def _slot(path: Path, position: int, group: int, parameter: Any, state: dict[Any, Any]) -> Slot:
+    """A state dict does not describe its parameters. Without the module's, the state's own shapes must tell."""
+    slot = Slot(path=path, position=position, group=group, settings=group, dtype="float32", shape=(), described=False)
+    tensors = [value for key, value in state.items() if key != "step" and isinstance(value, torch.Tensor)]
+    tensors = (
+        [parameter] if isinstance(parameter, torch.Tensor) else [each for each in tensors if each.is_floating_point()]
+    )
+    if tensors and len({each.ndim for each in tensors if each.ndim}) <= 1:
+        with contextlib.suppress(RuntimeError):
+            shape = tuple(torch.broadcast_shapes(*(each.shape for each in tensors)))
+            slot = replace(slot, dtype=DTYPE_NAMES[tensors[0].dtype], shape=shape, described=True)
+    return slot
+
+
+def recognize(tree: dict[Any, Any], pretrained: Mapping[int, Pretrained]) -> Captured:
+    """`pretrained` is by the id of a dict that is known to be a module."""
+    recognizer = _Recognizer(tree, pretrained)
+    recognizer.children((), tree, Context())
+    return recognizer.finish()

@@ -1,0 +1,145 @@
+"""transformers' Trainer, with its checkpoints written and resumed by streamckpt."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..checkpointer import Checkpointer
+from ..format.errors import MissingExtraError, UsageError, warn
+from ..loading import load
+from ..state import randomness
+from ..storage import Url
+from ._shared import Bookkeeping, checkpointer, scalars
+
+try:
+    import transformers
+    from accelerate.utils import broadcast_object_list
+    from transformers.trainer_callback import ExportableState
+except ImportError as error:
+    raise MissingExtraError(f"{error}.\nInstall streamckpt's transformers extra.") from error
+
+__all__ = ["Trainer"]
+_OURS = "streamckpt"  # In place of the folder that the Trainer would read its random state from.
+_CARRIED = (
+    "global_step",
+    "epoch",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+)
+
+
+class Trainer(transformers.Trainer):
+    """Takes `run`, which is `args.output_dir` by default, and the options of a Checkpointer. `train()` resumes."""
+
+    def __init__(
+        self, *args: Any, run: Url | None = None, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        if not all(hasattr(transformers.Trainer, name) for name in ("_prepare_for_training", "_run_epoch")):
+            raise MissingExtraError(f"transformers {transformers.__version__} has another Trainer.\nInstall 5.27.")
+        super().__init__(*args, **kwargs)
+        self._url, self._options = run or self.args.output_dir or "", dict(checkpoint_options or {})
+        self._options.setdefault("keep", self.args.save_total_limit or None)
+        if self._options["keep"] and (metric := self.args.metric_for_best_model):
+            best = metric if metric.startswith("eval_") else f"eval_{metric}"
+            self._options.setdefault("keep_best", (best, "max" if self.args.greater_is_better else "min"))
+        self._open = contextlib.ExitStack()
+        self._ckpt: Checkpointer
+        self._steps_in_epoch: int | None = None
+        self._resumed: dict[str, Any] | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`resume_from_checkpoint` may name one of transformers' own folders, which counts while the run is empty."""
+        if trial is not None or self.args.auto_find_batch_size:
+            raise UsageError("Trials and auto_find_batch_size would share one run.\nUse transformers.Trainer for them.")
+        with self._open:
+            return super().train(
+                None if resume_from_checkpoint is True else resume_from_checkpoint, None, *args, **kwargs
+            )
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+        records = Bookkeeping(self._records)
+        state: dict[str, Any] = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
+        state |= {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
+        state |= {"trainer": records} if self.args.process_index == 0 else {}  # Its log differs between ranks.
+        self._ckpt = self._open.enter_context(checkpointer(self._url, state, self._options))
+        step = self._ckpt.resume()
+        self._random, records.ready = randomness.get_global(), True
+        self._resumed = broadcast_object_list([records.restored])[0]
+        if self._resumed is not None:
+            self.state = dataclasses.replace(self.state, **self._resumed["state"], stateful_callbacks=None)
+            self.state.global_step = step
+            self.state.init_training_references(self, max_steps, self.state.num_train_epochs, None)
+            for callback, saved in zip(self._exportable(), self._resumed["callbacks"], strict=False):
+                if saved["type"] == type(callback).__name__:
+                    vars(callback).update(saved["attributes"])
+        return prepared
+
+    def _exportable(self) -> list[Any]:
+        return [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
+
+    def _records(self) -> dict[str, Any]:
+        return {
+            "state": {name: getattr(self.state, name) for name in _CARRIED},
+            "callbacks": [
+                {"type": type(each).__name__, "attributes": each.state().get("attributes", {})}
+                for each in self._exportable()
+            ],
+            "steps_in_epoch": self._steps_in_epoch,
+        }
+
+    def _run_epoch(self, **given: Any) -> None:  # type: ignore[override]
+        self._steps_in_epoch = length = given["num_update_steps_per_epoch"]
+        if self._resumed is not None:
+            epoch, steps = divmod(self.state.global_step, length)
+            if self.state.global_step >= self.state.max_steps:
+                self.control.should_training_stop = True
+            if given["epoch"] < epoch or self.control.should_training_stop:
+                return
+            if (before := self._resumed["steps_in_epoch"]) != length:
+                warn(f"An epoch now has {length} steps, not {before}, so some data repeats or is left out.")
+            batches = 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+            given |= {
+                "resume_from_checkpoint": _OURS,
+                "epochs_trained": epoch,
+                "steps_trained_in_current_epoch": batches,
+            }
+            self._resumed = None
+        super()._run_epoch(**given)
+        self._end_step()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is _OURS:
+            return randomness.set_global(self._random)
+        return super()._load_rng_state(checkpoint)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.store_flos()
+        self._ckpt.request_save()
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        control, length = self.control, self._steps_in_epoch or 1
+        # An epoch's last step is saved after what follows it, such as an evaluation, which draws random numbers.
+        if self.state.global_step % length and not (control.should_training_stop or control.should_epoch_stop):
+            self._end_step()
+
+    def _end_step(self) -> None:
+        step, metrics = self.state.global_step, dict[str, Any]()
+        for record in self.state.log_history[-8:]:
+            metrics |= scalars(record) if record.get("step") == step else {}
+        self._ckpt.maybe_save(step, {name: value for name, value in metrics.items() if name != "step"})
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._ckpt.wait()
+        if self.args.load_best_model_at_end and (best := self.state.best_global_step) is not None:
+            chosen = {name: self._options[name] for name in ("storage_options", "timeout") if name in self._options}
+            self.accelerator.wait_for_everyone()
+            load(self._url, {"model": self.model_wrapped}, best, only="model", **chosen)
+        return super()._finalize_training(*args, **kwargs)

@@ -1,0 +1,85 @@
+"""Telling other frameworks' wrappers apart, without importing any of them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ..format.errors import UnsupportedValueError
+from . import private
+
+# By package. They look like any module or optimizer, but each rank holds only a part.
+_NOT_UNDERSTOOD = {
+    "torch": {"ZeroRedundancyOptimizer"},  # With overlap_with_ddp.
+    "deepspeed": {"DeepSpeedOptimizer", "PipelineEngine", "PipelineModule", "InferenceEngine", "MoE"},
+    "megatron": {"MegatronOptimizer", "MegatronFSDP", "FullyShardedDataParallel", "TorchFullyShardedDataParallel"},
+    "megatron_fsdp": {"MegatronFSDP"},
+    "colossalai": {"OptimizerWrapper", "HybridParallelModule", "LowLevelZeroModel", "ParallelModule"},
+    "fairscale": {"FullyShardedDataParallel", "OSS", "ColumnParallelLinear", "RowParallelLinear", "Pipe"},
+    "apex": {"DistributedFusedAdam", "DistributedFusedLAMB"},
+    "torch_xla": {"XlaFullyShardedDataParallel", "SpmdFullyShardedDataParallel", "ZeroRedundancyOptimizer"},
+}
+# Each has the model under `module`.
+_AROUND_A_MODULE = {
+    ("torch", "DataParallel"),
+    ("torch", "DistributedDataParallel"),
+    ("deepspeed", "DeepSpeedEngine"),
+    ("megatron", "DistributedDataParallel"),
+    ("megatron", "Float16Module"),
+    ("colossalai", "GeminiDDP"),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _ancestry(kind: type) -> frozenset[tuple[str, str]]:
+    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+
+
+def _is(value: object, package: str, name: str) -> bool:
+    return (package, name) in _ancestry(type(value))  # type: ignore[arg-type]
+
+
+def refuse_unknown(value: object) -> None:
+    kind: Any = type(value)
+    if any(name in _NOT_UNDERSTOOD.get(package, ()) for package, name in _ancestry(kind)):
+        raise UnsupportedValueError(f"it is sharded by {kind.__name__}, which streamckpt does not understand")
+
+
+def is_around_a_module(value: object) -> bool:
+    return not _AROUND_A_MODULE.isdisjoint(_ancestry(type(value)))  # type: ignore[arg-type]
+
+
+def is_engine(value: object) -> bool:
+    return _is(value, "deepspeed", "DeepSpeedEngine")
+
+
+def is_gemini(value: object) -> bool:
+    return _is(value, "colossalai", "GeminiDDP")
+
+
+def is_megatron(value: object) -> bool:
+    return any(package == "megatron" for package, _ in _ancestry(type(value)))  # type: ignore[arg-type]
+
+
+def is_peft(value: object) -> bool:
+    return _is(value, "peft", "PeftModel")
+
+
+def belongs_to_deepspeed(modules: Iterable[nn.Module]) -> bool:
+    """Also without its engine. Its parameters are then empty, or copies that the next step overwrites."""
+    return "deepspeed" in sys.modules and any(
+        is_engine(module)
+        or any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in private.own_parameters(module).values())
+        for module in modules
+    )
+
+
+def unaccelerated(value: Any) -> Any:
+    """The optimizer or scheduler that Accelerate has prepared."""
+    if _is(value, "accelerate", "AcceleratedOptimizer"):
+        return value.optimizer
+    return value.scheduler if _is(value, "accelerate", "AcceleratedScheduler") else value

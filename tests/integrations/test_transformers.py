@@ -1,0 +1,149 @@
+"""The Trainer, a loop of Accelerate's, and PEFT."""
+
+import os
+import signal
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
+
+import streamckpt
+from streamckpt.integrations.transformers import Trainer
+from tests.support import models
+from tests.support.compare import assert_same, assert_same_items
+from tests.support.ranks import on_ranks, passes_on_ranks
+from tests.support.runs import steps
+
+TOKENS = torch.randint(32, (24, 6), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def gpt(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.GPT2Config(
+        vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], modules_to_save=["ln_f"], fan_in_fan_out=True)
+    return peft.get_peft_model(model, config)
+
+
+def join():
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
+
+
+class Signals(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step and args.process_index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _trains(folder, ours, seed, signal_at=None, more=None, adapter=False):
+    join()
+    settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {
+        "save_strategy": "steps" if ours else "no",
+        "save_steps": 5,
+        "eval_strategy": "epoch",
+        "logging_steps": 1,
+    }
+    settings |= {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True, "learning_rate": 0.01}
+    arguments = transformers.TrainingArguments(folder, **settings | (more or {}))
+    model, options = (lora(gpt()), {"checkpoint_options": {"trainable_only": True}}) if adapter else (gpt(seed), {})
+    trainer = (Trainer if ours else transformers.Trainer)(
+        model, arguments, train_dataset=DATA, eval_dataset=DATA[:4], callbacks=[Signals(signal_at)], **options
+    )
+    trainer.train()
+    losses = [(each["step"], each.get("loss"), each.get("eval_loss")) for each in trainer.state.log_history[:-1]]
+    return dict(model.state_dict()), trainer.optimizer.state_dict(), losses, trainer.state.best_global_step
+
+
+@pytest.mark.parametrize("step", [2, 3, 7], ids=["first epoch", "its end", "a later one"])
+def test_a_preempted_trainer_resumes_and_equals_transformers_own(run, tmp_path, step):
+    assert on_ranks(2, _trains, run, True, 0, step) == [-signal.SIGTERM] * 2
+    assert steps(run)[-1] == step and not list(run.glob("checkpoint-*"))
+    resumed = passes_on_ranks(2, _trains, run, True, 1)
+    assert_same(resumed, passes_on_ranks(2, _trains, tmp_path / "theirs", False, 0))
+    assert steps(run)[-1] == 9
+
+
+def _resized(run):
+    with pytest.warns(streamckpt.CheckpointWarning, match="random"):
+        return _trains(run, True, 1, None, {"per_device_train_batch_size": 4})
+
+
+def test_a_finished_run_does_nothing_more_on_another_world_size_and_merges(run, tmp_path):
+    weights, moments, *_ = passes_on_ranks(2, _trains, run, True, 0)[0]
+    assert_same(passes_on_ranks(1, _resized, run)[0][:2], (weights, moments))
+    streamckpt.merge(run, tmp_path / "out")
+    assert_same(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()), weights)
+
+
+def test_the_limit_and_the_best_model_follow_the_arguments(run, tmp_path):
+    best = {"save_strategy": "epoch", "save_total_limit": 1, "load_best_model_at_end": True, "greater_is_better": True}
+    weights, _, _, step = passes_on_ranks(2, _trains, run, True, 0, None, best)[0]
+    assert (step, steps(run)) == (3, [3, 9])
+    assert_same_items(weights, dict(streamckpt.load(run, step=3).state["model"]))
+
+
+def test_lora_resumes_and_merges_to_an_adapter_that_peft_opens(run, tmp_path):
+    assert on_ranks(2, _trains, run, True, 0, 4, None, True) == [-signal.SIGTERM] * 2
+    weights = passes_on_ranks(2, _trains, run, True, 0, None, None, True)[0][0]
+    assert_same(weights, passes_on_ranks(2, _trains, tmp_path / "unbroken", True, 0, None, None, True)[0][0])
+    streamckpt.merge(run, tmp_path / "adapter")
+    assert sorted(os.listdir(tmp_path / "adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert_same(dict(peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter").state_dict()), weights)
+    assert streamckpt.checkpoints(run)[-1].raw_bytes < sum(tensor.nbytes for tensor in weights.values()) / 2
+
+
+def _accelerated(url, seed, total, **options):
+    join()
+    accelerator = Accelerator(cpu=True)
+    model = gpt(seed)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+    model, optimizer, scheduler, loader = accelerator.prepare(
+        model, optimizer, scheduler, DataLoader(DATA, 4, shuffle=True)
+    )
+    assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    models.seed(seed + dist.get_rank())
+
+    def train(batches):
+        for _, batch in batches:
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
+    if url is None:
+        train(zip(range(total), (batch for _ in range(total) for batch in loader), strict=False))
+    else:
+        with streamckpt.Checkpointer(url, {"model": model, "optim": optimizer, "sched": scheduler}, **options) as ckpt:
+            train(ckpt.batches(loader, total))
+    return dict(model.module.state_dict()), optimizer.state_dict(), scheduler.get_last_lr()
+
+
+def _accelerated_elsewhere(url):
+    with pytest.warns(streamckpt.CheckpointWarning):
+        return _accelerated(url, 2, 8, on_resize="skip")
+
+
+@pytest.mark.parametrize("first", [3, 4])
+def test_a_loop_of_accelerates_resumes_in_its_data_and_reshards_and_merges(run, tmp_path, first):
+    passes_on_ranks(2, _accelerated, run, 0, first)
+    resumed = passes_on_ranks(2, _accelerated, run, 1, 8)
+    assert_same(resumed, passes_on_ranks(2, _accelerated, None, 0, 8))
+    assert_same(passes_on_ranks(3, _accelerated_elsewhere, run)[0], resumed[0])
+    streamckpt.merge(run, tmp_path / "out")
+    assert_same(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()), resumed[0][0])
