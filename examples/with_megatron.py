@@ -26,7 +26,8 @@ config = TransformerConfig(
     tensor_model_parallel_size=dist.get_world_size(),
     use_cpu_initialization=True,
 )
-model = MLP(config, MLPSubmodules(tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear))
+layers = MLPSubmodules(linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear)
+model = MLP(config, layers)
 optimizer = torch.optim.AdamW(model.parameters())
 
 with streamckpt.Checkpointer(sys.argv[1], {"model": model, "optim": optimizer}, every=10, keep=2) as ckpt:

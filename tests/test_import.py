@@ -1,6 +1,6 @@
 """`streamckpt import`, on files that the other tools wrote themselves."""
 
-import argparse
+import fractions
 import os
 import pickle
 import weakref
@@ -123,10 +123,10 @@ def test_a_pickle_that_needs_more_is_refused_with_the_reason_and_not_run(tmp_pat
     (tmp_path / "dcp").mkdir()
     (tmp_path / "dcp/.metadata").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
     torch.save({"a": Trap(tmp_path / "ran")}, tmp_path / "trap.pt")
-    torch.save({"args": argparse.Namespace()}, tmp_path / "args.pt")
+    torch.save({"args": fractions.Fraction(1, 3)}, tmp_path / "args.pt")
     with pytest.warns(UserWarning):
         dcp.save({"a": Trap(tmp_path / "ran")}, checkpoint_id=tmp_path / "value", no_dist=True)
-    for name, needed in (("dcp", "mkdir"), ("trap.pt", "mkdir"), ("value", "mkdir"), ("args.pt", "argparse.Namespace")):
+    for name, needed in (("dcp", "mkdir"), ("trap.pt", "mkdir"), ("value", "mkdir"), ("args.pt", "fractions.Fraction")):
         found = call("import", tmp_path / name, run)
         assert found.code == 1 and "is a pickle that needs" in found.err and needed in found.err, found.err
     assert not (tmp_path / "ran").exists() and not run.exists()

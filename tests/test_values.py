@@ -167,7 +167,7 @@ def cycle():
         (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr"),
         (lambda: torch.utils.data.DataLoader([1]), "batches()"),
         (lambda: bytes(60 << 20), "Keep bulk data in tensors"),
-        (lambda: type("DeepSpeedEngine", (torch.nn.Module,), {})(), "sharded by DeepSpeedEngine"),
+        (lambda: type("OSS", (torch.nn.Module,), {"__module__": "fairscale.optim"})(), "sharded by OSS"),
         (lambda: {float("nan"): 1, float("nan"): 2}, "two of its keys"),
         (lambda: torch.nn.Parameter(torch.eye(2).to_sparse()), "in a module"),
         (cycle, "contains itself"),

@@ -51,6 +51,20 @@ def _chosen(reader: Reader, only: Patterns) -> dict[Path, list[tuple[int, int]]]
     return {path: sorted(set(copies)) for path, copies in found.items() if copies}
 
 
+async def hash_tensors(
+    reader: Reader, pool: Executor, tensors: list[Whole], advance: Callable[[int], None] = lambda count: None
+) -> list[bytes]:
+    """Of each whole tensor's bytes. Those with wider elements must come first."""
+    flat, start, digests = Flat(reader, pool, tensors, advance), 0, []
+    for tensor in tensors:
+        state = xxhash.xxh3_128()
+        for at in range(0, tensor.nbytes, _PIECE):
+            state.update((await flat.fetch(start + at, min(_PIECE, tensor.nbytes - at))).data)
+        digests.append(state.digest())
+        start += tensor.nbytes
+    return digests
+
+
 async def contents(
     reader: Reader, pool: Executor, only: Patterns, begin: Callable[[int], None], advance: Callable[[int], None]
 ) -> dict[Path, Content]:
@@ -59,13 +73,8 @@ async def contents(
     tensors = [Whole(at, holder, e.shape, e.dtype) for holder, at in copies if isinstance(e := entries[at], Tensor)]
     tensors.sort(key=lambda tensor: -ITEM_SIZE[tensor.dtype])
     begin(sum(tensor.nbytes for tensor in tensors))
-    flat, start = Flat(reader, pool, tensors, advance), 0
-    values: dict[tuple[int, int], object] = {}
-    for tensor in tensors:
-        state = xxhash.xxh3_128()
-        for at in range(0, tensor.nbytes, _PIECE):
-            state.update((await flat.fetch(start + at, min(_PIECE, tensor.nbytes - at))).data)
-        values[tensor.holder, tensor.entry], start = state.digest(), start + tensor.nbytes
+    digests = await hash_tensors(reader, pool, tensors, advance)
+    values: dict[tuple[int, int], object] = {(t.holder, t.entry): d for t, d in zip(tensors, digests, strict=True)}
     for holder, at in copies:
         entry = entries[at]
         if isinstance(entry, Value):

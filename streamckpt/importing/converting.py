@@ -55,6 +55,10 @@ def _open(source: str) -> Source:
     )
 
 
+def _bytes_of(tensor: torch.Tensor) -> Bytes:
+    return np.ascontiguousarray(raw(tensor.detach()).numpy()).reshape(-1).view(np.uint8)
+
+
 class _Pieces:
     """The stream of a plan, read from its tensors. Only the one at hand is in memory."""
 
@@ -78,10 +82,11 @@ class _Pieces:
             index = bisect.bisect(self._starts, start + filled) - 1
             if self._at_hand[0] != index:
                 self._at_hand = (-1, window)
-                tensor = self._read(self._copies[index].source, self._copies[index].part)
-                self._at_hand = index, np.ascontiguousarray(raw(tensor.detach()).numpy()).reshape(-1).view(np.uint8)
-            part = self._at_hand[1][start + filled - self._starts[index] :][: size - filled]
-            np.copyto(window[filled : (filled := filled + len(part))], part)
+                self._at_hand = index, _bytes_of(self._read(self._copies[index].source, self._copies[index].part))
+            offset = start + filled - self._starts[index]
+            count = min(size - filled, len(self._at_hand[1]) - offset)
+            np.copyto(window[filled : filled + count], self._at_hand[1][offset : offset + count])
+            filled += count
         return window
 
     def is_current(self) -> bool:

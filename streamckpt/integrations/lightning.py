@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib.metadata
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ except ImportError as error:
     raise MissingExtraError(f"{error}.\nInstall streamckpt's lightning extra.") from error
 
 __all__ = ["Checkpoint"]
+_VERSION = importlib.metadata.version("lightning")
 
 
 class Checkpoint(callbacks.Checkpoint):
@@ -107,6 +109,7 @@ class _Fit:
         records = {"epoch": trainer.current_epoch, "global_step": trainer.global_step, "loops": {"fit_loop": progress}}
         records |= {"callbacks": call._call_callbacks_state_dict(trainer), "in_epoch": self._epochs is not None}
         records |= {"precision": trainer.precision_plugin.state_dict(), "datamodule": data.state_dict() if data else {}}
+        records["pytorch-lightning_version"] = _VERSION
         weights = records["state_dict"] = module.state_dict() if self._has_hooks("on_save_checkpoint") else {}
         call._call_callbacks_on_save_checkpoint(trainer, records)
         call._call_lightning_module_hook(trainer, "on_save_checkpoint", records)

@@ -42,7 +42,7 @@ class Binder:
         """Without `live`, everything becomes full CPU tensors."""
         self.saved, self.choice, self.whole = saved, choice, live is None
         self.live = live or Live({}, None)
-        self.targets = Targets(choice.cast, new_dtype)
+        self.targets = Targets(choice.cast, new_dtype, saved.are_equal)
         self.findings = Findings()
         self.touched: list[object] = []
         self.excluded: dict[Path, Spread] = {}

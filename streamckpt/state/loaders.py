@@ -18,7 +18,10 @@ from .tree import is_stateful
 log = logging.getLogger("streamckpt")
 Position = dict[str, Any]
 _END = object()
-_LINKS = ("dataset", "batch_sampler", "sampler", "collate_fn", "transform", "iterable", "loader", "dataloader")
+_LINKS = (
+    *("dataset", "batch_sampler", "sampler", "collate_fn", "transform"),
+    *("iterable", "loader", "dataloader", "base_dataloader"),
+)
 
 
 def _family(loader: object) -> list[Any]:
@@ -107,7 +110,7 @@ class Feed:
             "epoch_start": self._epoch_start,
             "first_start": self._first_start,
             "generators": self._generators,
-            "state": self.loader.state_dict() if is_stateful(self.loader) else None,
+            "state": self.loader.state_dict() if keeps_position(self.loader) else None,
         }
 
     def _rewind(self, start: Any) -> None:
@@ -119,7 +122,7 @@ class Feed:
         if position["length"] != _length(loader):
             warn(f"The loader has {_length(loader)} batches, not the {position['length']} that the saved one had.")
         self._epoch, self._first_start = position["epoch"], position["first_start"]
-        own_state = position["state"] is not None and is_stateful(loader)
+        own_state = position["state"] is not None and keeps_position(loader)
         if own_state:
             loader.load_state_dict(position["state"])
         elif self._epoch and self._first_start is not None and getattr(loader, "persistent_workers", False):
@@ -139,8 +142,13 @@ class Feed:
         set_generators(self._generators, position["generators"])
 
 
+def keeps_position(loader: object) -> bool:
+    # Accelerate's loaders all have the two methods, which work only with this set.
+    return is_stateful(loader) and getattr(loader, "use_stateful_dataloader", True)
+
+
 def is_stateful_loader(value: object) -> bool:
-    return isinstance(value, torch.utils.data.DataLoader) and is_stateful(value)
+    return isinstance(value, torch.utils.data.DataLoader) and keeps_position(value)
 
 
 def is_running(loader: object) -> bool:

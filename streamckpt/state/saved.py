@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..engine.comparing import hash_tensors
 from ..engine.files import META, blaming, join
+from ..engine.flat import Whole
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Entry, Link, Module, Optimizer, Tensor, Value
@@ -169,6 +171,13 @@ class Saved:
         text = self.reader.meta.values.get(pick.at) or self.runtime.run(self.reader.value(pick.at, pick.holder))
         with blaming(self.reader.storage, self.reader.folder):
             return VALUES.loads(text)
+
+    def are_equal(self, *picks: Pick) -> bool:
+        """Reads the tensors whole."""
+        tensors = [Whole(p.at, p.holder, p.entry.shape, p.entry.dtype) for p in picks if isinstance(p.entry, Tensor)]
+        if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
+            return False
+        return len(set(self.runtime.run(hash_tensors(self.reader, self.runtime.pool, tensors)))) == 1
 
     def signature(self, node: Node, among: Among) -> Hashable:
         """Equal for two nodes only if they hold the same."""

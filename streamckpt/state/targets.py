@@ -48,12 +48,13 @@ def _source(pick: Pick) -> Hashable:
 
 
 class Targets:
-    def __init__(self, cast: bool, new_dtype: NewDtype) -> None:
+    def __init__(self, cast: bool, new_dtype: NewDtype, are_equal: Callable[[Pick, Pick], bool]) -> None:
+        self._are_equal = are_equal
         self.problems: list[str] = []
         self.wants: list[Want] = []
         self.in_place: set[Path] = set()  # The live tensors that reading writes to.
         self._cast, self._new_dtype = cast, new_dtype
-        self._taken: dict[Hashable, tuple[Hashable, Path, Spread]] = {}  # By a live tensor's identity.
+        self._taken: dict[Hashable, tuple[Pick, Path, Spread]] = {}  # By a live tensor's identity.
         self._given: dict[Hashable, Any] = {}  # By source, so that what was tied is tied again.
         self._requests: list[_Request] = []
         self._lent: list[tuple[Path, Spread]] = []
@@ -79,13 +80,14 @@ class Targets:
         assert isinstance(pick.entry, Tensor)
         found = spread(live, layout)
         if self._fits(path, pick.entry, found):
-            source, other, _ = self._taken.get(found.identity(), (_source(pick), path, found))
-            if source == _source(pick):
+            first, other, _ = self._taken.get(found.identity(), (pick, path, found))
+            # DCP and pipeline stages save a tied weight under each of its names.
+            if _source(first) == _source(pick) or self._are_equal(first, pick):
                 self._fill(path, pick, found, live)
                 self.in_place.add(path)
             else:
                 self.problems.append(
-                    f"{show(path)} and {show(other)} are one tensor here, but were saved as two. "
+                    f"{show(path)} and {show(other)} are one tensor here, but were saved as two that differ. "
                     "Untie them, or leave one out with exclude=[...]."
                 )
         if not isinstance(live, np.ndarray) or can_share(live):
@@ -118,7 +120,7 @@ class Targets:
             taken = found and self._taken.get(found.identity())
             large = found and (found.layout or found.local.nbytes >= REPLICATED_FROM)
             writable = not isinstance(request.live, np.ndarray) or can_share(request.live)
-            if found and writable and (taken[0] == source if taken else large):
+            if found and writable and (_source(taken[0]) == source if taken else large):
                 self._fill(request.path, request.pick, found, request.live)
                 self.in_place.add(request.path)
                 request.value = request.live
@@ -158,7 +160,7 @@ class Targets:
         self._given.setdefault(_source(pick), value.tensor if isinstance(value, Placed) else value)
         if found.identity() in self._taken:
             return
-        self._taken[found.identity()] = (_source(pick), path, found)
+        self._taken[found.identity()] = (pick, path, found)
         for box, view in zip(found.boxes, found.views, strict=True):
             self.wants.append(Want(pick.at, pick.holder, box, self._sink(box, view, DTYPES[pick.entry.dtype])))
 

@@ -23,6 +23,7 @@ def build(stage, dtype, init=0, **zero):
     models.seed(init)
     model = models.Net()
     model.blocks[0].down.bias.requires_grad_(False)
+    model.shift = model.shift.to({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[dtype])
     weights, biases = ([p for p in model.parameters() if p.requires_grad and (p.ndim > 1) == w] for w in (True, False))
     optimizer = torch.optim.AdamW([{"params": weights}, {"params": biases, "weight_decay": 0.0}], lr=0.01)
     small = {"stage3_param_persistence_threshold": 8, "sub_group_size": 40} if stage == 3 else {}
@@ -40,6 +41,7 @@ def build(stage, dtype, init=0, **zero):
         **({} if dtype == "fp32" else {dtype: {"enabled": True}}),
     }
     if dtype == "fp16":
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # Any CPU can, if slowly.
         config["fp16"] |= {"initial_scale_power": 19, "hysteresis": 1, "loss_scale_window": 2}
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     models.seed(100 + init + dist.get_rank())
@@ -55,6 +57,9 @@ def train(engine):
 
 def contents(engine):
     """By DeepSpeed's own means."""
+    if engine.zero_optimization_stage() < 3:  # It links its getters to the state before the second group has any.
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
     found = {"steps": (engine.global_steps, engine.skipped_steps, engine.optimizer.loss_scale), "lr": engine.get_lr()}
     for name, parameter in engine.module.named_parameters():
         with deepspeed.zero.GatheredParameters([parameter]):
@@ -87,14 +92,13 @@ def test_a_resumed_engine_equals_an_unbroken_one(run, kind):
 
 
 def _moves(url, kind, expected):
-    engine = build(*kind, init=dist.get_world_size())
+    engine = build(*kind, init=dist.get_world_size(), round_robin_gradients=False)  # Its getters ignore that order.
     with Checkpointer(url, {"model": engine}) as ckpt:
         if expected is None:
             step = 0
         else:
             with pytest.warns(streamckpt.CheckpointWarning, match="random"):
                 step = ckpt.resume()
-            engine.optimizer._lazy_init_hp_params_optimizer_state() if kind[0] < 3 else None
             assert_same(contents(engine), expected)
         train(engine)
         ckpt.save(step + 1)

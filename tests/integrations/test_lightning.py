@@ -158,7 +158,7 @@ def _trains_on_while_storage_stalls(url, strategy):
     with stalled_writer() as go:
 
         def act(trainer):
-            if trainer.global_step == 3:
+            if trainer.global_step == 3 and not go.is_set():
                 assert steps(url) == []
                 dist.barrier()
                 go.set()

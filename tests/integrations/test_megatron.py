@@ -42,7 +42,12 @@ def configure(seed, tp=None, **parallel):
 def build(kind, seed, tp=None):
     config = configure(seed, tp)
     if kind == "mlp":
-        model = MLP(config, MLPSubmodules(tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear))
+        model = MLP(
+            config,
+            MLPSubmodules(
+                linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
+            ),
+        )
     else:
         spec = get_gpt_layer_local_spec()
         model = GPTModel(config, spec, 32, 8, parallel_output=False, share_embeddings_and_output_weights=True)

@@ -78,14 +78,11 @@ def test_a_preempted_trainer_resumes_and_equals_transformers_own(run, tmp_path, 
     assert steps(run)[-1] == 9
 
 
-def _resized(run):
-    with pytest.warns(streamckpt.CheckpointWarning, match="random"):
-        return _trains(run, True, 1, None, {"per_device_train_batch_size": 4})
-
-
 def test_a_finished_run_does_nothing_more_on_another_world_size_and_merges(run, tmp_path):
     weights, moments, *_ = passes_on_ranks(2, _trains, run, True, 0)[0]
-    assert_same(passes_on_ranks(1, _resized, run)[0][:2], (weights, moments))
+    assert_same(
+        passes_on_ranks(1, _trains, run, True, 1, None, {"per_device_train_batch_size": 4})[0][:2], (weights, moments)
+    )
     streamckpt.merge(run, tmp_path / "out")
     assert_same(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()), weights)
 
