@@ -49,6 +49,18 @@ def test_a_sharded_dcp_folder_with_its_optimizer(tmp_path, run, call, wrappers, 
     assert_same(passes_on_ranks(3, _resumes, run, "fsdp2")[0], expected)
 
 
+def test_a_stateful_wrapper_is_renamed_away(tmp_path, run, call):
+    models.train(state := models.build(), 2)
+    with pytest.warns(UserWarning):
+        app = dict(zip(("model", "optim"), get_state_dict(state["model"], state["optim"]), strict=True))
+        dcp.save({"app": app}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert call("import", tmp_path / "dcp", run).code == 0
+    other = {name: value for name, value in models.build(init=1).items() if name in app}
+    with streamckpt.Checkpointer(run, other) as ckpt:
+        ckpt.resume(rename={"app": ""})
+    assert_same(models.contents(other), models.contents(state))
+
+
 def test_a_dcp_folder_is_read_one_chunk_at_a_time(tmp_path, run, call, monkeypatch):
     state = {f"t{number}": counting(5 << 18, start=number) for number in range(6)}
     with pytest.warns(UserWarning):

@@ -278,3 +278,13 @@ def test_buffers_that_grow(run):
     streamckpt.save(run, {"model": model})
     streamckpt.load(run, {"model": live})
     assert_same(live.state_dict(), model.state_dict())
+
+
+def test_two_saved_copies_go_into_a_tied_weight_only_if_they_are_equal(run):
+    tied = torch.zeros(3)
+    for step, second in enumerate((counting(3), counting(3) + 1)):
+        streamckpt.save(run, {"a": counting(3), "b": second}, step)
+    with pytest.raises(streamckpt.StateMismatchError, match="saved as two that differ"):
+        streamckpt.load(run, {"a": tied, "b": tied})
+    streamckpt.load(run, {"a": tied, "b": tied}, 0)
+    assert_same(tied, counting(3))

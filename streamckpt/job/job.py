@@ -216,7 +216,8 @@ class Job:
         plan, stager, runtime, history, settings = self._plan, self.stager, self.runtime, self._history, self._settings
         assert plan is not None
         attempt, base = history.begin(step), history.base if settings.incremental else None
-        if history.parent and history.parent.attempt.step == step:  # Or keep_best would lose it by saving it again.
+        # Or keep_best would lose a step that is saved again. On the last rank, so that any new value wins.
+        if history.parent and history.parent.attempt.step == step and self.ranks.rank == self.ranks.size - 1:
             metrics = history.parent.metrics | metrics
         values = {plan.indices[at]: value for at, value in snapshot.values.items()}
         arena = Staged(stager.arena, stager.arena.refill())

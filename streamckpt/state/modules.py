@@ -43,7 +43,8 @@ def walk(module: nn.Module, key: str = "", path: Path = ()) -> Iterator[tuple[nn
     for name, child in private.children(module).items():
         if child is not None:
             inner = path if _is_wrapper_link(module, name) else (*path, component(name))
-            yield from walk(child, key if name in private.HIDDEN else f"{key}{name}.", inner)
+            hidden = name in private.HIDDEN or (name == "module" and wrappers.is_see_through(module))
+            yield from walk(child, key if hidden else f"{key}{name}.", inner)
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -23,34 +23,39 @@ _NOT_UNDERSTOOD = {
     "apex": {"DistributedFusedAdam", "DistributedFusedLAMB"},
     "torch_xla": {"XlaFullyShardedDataParallel", "SpmdFullyShardedDataParallel", "ZeroRedundancyOptimizer"},
 }
-# Each has the model under `module`.
+# Each has the model under `module`. The first ones leave that name out of their state dict.
+_SEE_THROUGH = {("megatron", "DistributedDataParallel"), ("megatron", "Float16Module"), ("colossalai", "GeminiDDP")}
 _AROUND_A_MODULE = {
-    ("torch", "DataParallel"),
-    ("torch", "DistributedDataParallel"),
-    ("deepspeed", "DeepSpeedEngine"),
-    ("megatron", "DistributedDataParallel"),
-    ("megatron", "Float16Module"),
-    ("colossalai", "GeminiDDP"),
+    *_SEE_THROUGH,
+    *(("torch", "DataParallel"), ("torch", "DistributedDataParallel"), ("deepspeed", "DeepSpeedEngine")),
 }
 
 
+def _ancestry(value: object) -> frozenset[tuple[str, str]]:
+    kind: Any = type(value)
+    return _bases(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _ancestry(kind: type) -> frozenset[tuple[str, str]]:
+def _bases(kind: type) -> frozenset[tuple[str, str]]:
     return frozenset((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
 
 
 def _is(value: object, package: str, name: str) -> bool:
-    return (package, name) in _ancestry(type(value))  # type: ignore[arg-type]
+    return (package, name) in _ancestry(value)
 
 
 def refuse_unknown(value: object) -> None:
-    kind: Any = type(value)
-    if any(name in _NOT_UNDERSTOOD.get(package, ()) for package, name in _ancestry(kind)):
-        raise UnsupportedValueError(f"it is sharded by {kind.__name__}, which streamckpt does not understand")
+    if any(name in _NOT_UNDERSTOOD.get(package, ()) for package, name in _ancestry(value)):
+        raise UnsupportedValueError(f"it is sharded by {type(value).__name__}, which streamckpt does not understand")
 
 
 def is_around_a_module(value: object) -> bool:
-    return not _AROUND_A_MODULE.isdisjoint(_ancestry(type(value)))  # type: ignore[arg-type]
+    return not _AROUND_A_MODULE.isdisjoint(_ancestry(value))
+
+
+def is_see_through(value: object) -> bool:
+    return not _SEE_THROUGH.isdisjoint(_ancestry(value))
 
 
 def is_engine(value: object) -> bool:
@@ -62,7 +67,7 @@ def is_gemini(value: object) -> bool:
 
 
 def is_megatron(value: object) -> bool:
-    return any(package == "megatron" for package, _ in _ancestry(type(value)))  # type: ignore[arg-type]
+    return any(package == "megatron" for package, _ in _ancestry(value))
 
 
 def is_peft(value: object) -> bool:

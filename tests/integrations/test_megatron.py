@@ -99,6 +99,21 @@ def test_saved_at_tp_2_it_gives_the_same_outputs_at_1_and_4(run, tmp_path, kind)
     assert_same_items(safetensors.torch.load_file(tmp_path / "model.safetensors"), whole)
 
 
+def _in_half_precision(run):
+    from megatron.core.transformer.module import Float16Module
+
+    model = build("mlp", 0)["model"]
+    model.config.bf16 = True
+    streamckpt.save(run, {"model": Float16Module(model.config, model)})
+    return model.linear_fc1.weight.detach()
+
+
+def test_its_wrapper_leaves_no_name_and_the_fused_halves_lie_in_order(run):
+    shards = [weight.chunk(2) for weight in passes_on_ranks(2, _in_half_precision, run)]
+    expected = torch.cat([shard[half] for half in (0, 1) for shard in shards])
+    assert_same(streamckpt.load(run).state["model"]["linear_fc1.weight"], expected)
+
+
 def _refusals(run):
     from megatron.core.optimizer import ChainedOptimizer
 

@@ -98,6 +98,9 @@ def test_lora_resumes_and_merges_to_an_adapter_that_peft_opens(run, tmp_path):
     assert on_ranks(2, _trains, run, True, 0, 4, None, True) == [-signal.SIGTERM] * 2
     weights = passes_on_ranks(2, _trains, run, True, 0, None, None, True)[0][0]
     assert_same(weights, passes_on_ranks(2, _trains, tmp_path / "unbroken", True, 0, None, None, True)[0][0])
+    assert_same(
+        passes_on_ranks(1, _trains, run, True, 0, None, {"per_device_train_batch_size": 4}, True)[0][0], weights
+    )
     streamckpt.merge(run, tmp_path / "adapter")
     assert sorted(os.listdir(tmp_path / "adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
     assert_same(dict(peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter").state_dict()), weights)
