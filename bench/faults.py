@@ -1,6 +1,7 @@
 """The whole fault campaign. Run it from the project's root as `python -m bench.faults`, or name some of its parts."""
 
 import argparse
+import logging
 import os
 import tempfile
 import time
@@ -48,6 +49,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ.update(s3server.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    logging.getLogger("streamckpt").setLevel(logging.ERROR)  # The faults would fill the screen with warnings.
     warnings.simplefilter("error", streamckpt.CheckpointWarning)
     for name in arguments.parts or PARTS:
         began = time.monotonic()

@@ -10,6 +10,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import warnings
 
 import psutil
 import torch
@@ -24,6 +25,7 @@ RANKS = 2
 
 def life(url, socket, start, saves, killed):
     """Each rank's tensor counts the steps, so a wrong resume shows."""
+    warnings.filterwarnings("ignore", "Storage is slower")
     state = {"own": torch.zeros(1 << 20)}
     with streamckpt.Checkpointer(url, state, daemon=socket, per_rank="own") as ckpt:
         assert ckpt.resume() == start and state["own"].eq(start * (dist.get_rank() + 1)).all()

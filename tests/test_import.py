@@ -61,6 +61,23 @@ def test_a_stateful_wrapper_is_renamed_away(tmp_path, run, call):
     assert_same(models.contents(other), models.contents(state))
 
 
+def test_loose_weights_a_wrappers_prefix_and_a_schedulers_integer_keys(tmp_path, run, call):
+    def build(init):
+        state = models.build(init=init)
+        return state | {"sched": torch.optim.lr_scheduler.MultiStepLR(state["optim"], [3])}
+
+    models.train(state := build(0), 2)
+    model, optimizer = get_state_dict(torch.nn.ModuleDict({"module": state["model"]}), state["optim"])
+    with pytest.warns(UserWarning):
+        dcp.save(model | {"optim": optimizer, "sched": state["sched"]}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert call("import", tmp_path / "dcp", run).code == 0
+    streamckpt.load(run, other := build(1))
+    for each in (state, other):
+        models.seed(0)
+        models.train(each, 2)
+    assert_same(models.contents(other), models.contents(state))
+
+
 def test_a_dcp_folder_is_read_one_chunk_at_a_time(tmp_path, run, call, monkeypatch):
     state = {f"t{number}": counting(5 << 18, start=number) for number in range(6)}
     with pytest.warns(UserWarning):
@@ -85,7 +102,7 @@ def test_a_torch_save_file_with_a_positional_optimizer(tmp_path, s3_run, call, z
         return state
 
     models.train(state := build(0), 2)
-    whole = {name: value.state_dict() for name, value in state.items()} | {"epoch": 7}
+    whole = {name: value.state_dict() for name, value in state.items()} | {"epoch": 7, "torch": torch.__version__}
     del whole["optim"]["param_groups"][0]["decoupled_weight_decay"]  # As an older torch saved it.
     torch.save(whole, tmp_path / "last.ckpt", _use_new_zipfile_serialization=zipped)
     assert "from torch.save as step 0" in call("import", tmp_path / "last.ckpt", s3_run).out

@@ -18,14 +18,14 @@ from ..engine.plan import Held, Holdings, Plan, make_plan
 from ..engine.runtime import Runtime
 from ..format.codec import Bytes
 from ..format.entries import Catalog
-from ..format.errors import CheckpointNotFoundError, UsageError
+from ..format.errors import CheckpointNotFoundError, UsageError, warn
 from ..format.records import MetaHead
 from ..format.text import printable
 from ..state.capture import Captured
 from ..state.pretrained import Pretrained
 from ..state.shards import raw
 from . import dcp, files
-from .recognizing import is_module, recognize
+from .recognizing import recognize, with_a_model
 
 
 class Source(NamedTuple):
@@ -47,11 +47,13 @@ def _open(source: str) -> Source:
         if (path / dcp.METADATA).is_file():
             return Source("DCP", *dcp.read_dcp(path))
         if weights := files.weights_in(path):
+            if (path / "optimizer.pt").exists():
+                warn("Only the weights are imported. To go on training, pass the folder as resume_from_checkpoint.")
             configs = (files.read_config(path / f"{name}.json") for name in ("config", "generation_config"))
             return Source("Hugging Face", files.read_pretrained(weights), {}, Pretrained(next(configs), next(configs)))
     raise CheckpointNotFoundError(
         f"{printable(source)} is no file, no DCP folder with its {dcp.METADATA}, and no folder with model.safetensors, "
-        "pytorch_model.bin or an index of either.\nCheck the path."
+        "pytorch_model.bin or an index of either.\nName one of those, or a single file in the folder."
     )
 
 
@@ -115,11 +117,7 @@ def convert(
     """Returns the kind of the source too."""
     kind, tree, chunks, pretrained = _open(source)
     known = {} if pretrained is None else {id(tree): pretrained}
-    if known or is_module(tree):
-        tree = {"model": tree}
-    elif not isinstance(tree, dict) or "param_groups" in tree:
-        tree = {"optim" if isinstance(tree, dict) else "value": tree}
-    captured = recognize(tree, known)
+    captured = recognize({"model": tree} if known else with_a_model(tree), known)
     holdings, chunked = _with_chunks(captured, chunks)
     plan = make_plan(holdings, 0)
 

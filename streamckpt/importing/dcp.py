@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import torch
 import zstandard
 
 from ..format.boxes import Box, find_flaw
-from ..format.errors import UnsupportedValueError
+from ..format.errors import UnsupportedValueError, warn
 from ..format.text import printable
 from ..state.shards import DTYPES
 from .files import inside, needs_more, reading, restricted_load
@@ -105,13 +106,18 @@ def read_dcp(folder: Path) -> tuple[dict[Any, Any], dict[int, Chunks]]:
                 chunks[id(value)] = Chunks(boxes, read)
             *parents, last = (metadata.get("planner_data") or {}).get(name, (name,))
             functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = value
-        return {key: _with_lists(value) for key, value in tree.items()}, chunks
+        return {key: _rebuilt(key, value) for key, value in tree.items()}, chunks
 
 
-def _with_lists(node: Any) -> Any:
+def _rebuilt(name: object, node: Any) -> Any:
     """DCP turns every key of a dict into a string, so integers are the indices of a list."""
     if type(node) is not dict:
         return node
-    items = {key: _with_lists(value) for key, value in node.items()}
-    is_list = items and items.keys() == set(range(len(items)))
-    return [items[index] for index in range(len(items))] if is_list else items
+    items = {key: _rebuilt(key, value) for key, value in node.items()}
+    if items.keys() == set(range(len(items))):
+        return [items[index] for index in range(len(items))]
+    if name != "state" and all(isinstance(key, str) and key.isdecimal() for key in items):
+        if name == "milestones":  # MultiStepLR's.
+            return Counter({int(key): value for key, value in items.items()})
+        warn(f"The keys of {printable(str(name))} stay strings. DCP does not record whether they were integers.")
+    return items

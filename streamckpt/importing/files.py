@@ -37,7 +37,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         if needed := re.search(r"GLOBAL (\S+)", str(error)):
             raise needs_more(path, needed[1]) from None
         raise CorruptCheckpointError(
-            f"{printable(str(path))} is not {kind} that the restricted loader reads."
+            f"{printable(str(path))} is not {kind} that the restricted loader reads.\n"
+            "It may be damaged, or be TorchScript or a pickle of protocol 4 or later."
         ) from None
     except Exception as error:
         reason = printable(f"{type(error).__name__}: {error}"[:200])
@@ -52,7 +53,7 @@ def needs_more(path: Path, name: str) -> UnsupportedValueError:
 
 
 def restricted_load(file: Path | IO[bytes], **options: Any) -> Any:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
         warnings.simplefilter("ignore")
         return torch.load(file, map_location="cpu", weights_only=True, **options)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.torch_version import TorchVersion
 
 from ..format.entries import Module, Optimizer, Slot
 from ..format.names import Path, Patterns, component
@@ -26,7 +27,8 @@ def is_module(value: object) -> bool:
     if not (isinstance(value, dict) and value and all(isinstance(key, str) for key in value)):
         return False
     weights = all(isinstance(item, torch.Tensor) or key.endswith(EXTRA_STATE) for key, item in value.items())
-    return weights and (hasattr(value, "_metadata") or any("." in key or key in ("weight", "bias") for key in value))
+    named = any("." in key or key in ("weight", "bias") for key in value) and not any("/" in key for key in value)
+    return hasattr(value, "_metadata") or (weights and named)
 
 
 def _as_optimizer(value: object) -> dict[str, Any] | None:
@@ -67,9 +69,21 @@ def _path(key: str) -> Path:
     return tuple(component(part) for part in key.split(".") if part not in private.WRAPPED) or (key,)
 
 
+def with_a_model(tree: Any) -> dict[Any, Any]:
+    """Gives a name to a bare state dict, and to weights that lie at the top level beside other things."""
+    if is_module(tree):
+        return {"model": tree}
+    if not isinstance(tree, dict) or _as_optimizer(tree):
+        return {"optim" if isinstance(tree, dict) else "value": tree}
+    loose = {key: value for key, value in tree.items() if is_module({key: value}) and "." in key}
+    if not loose or "model" in tree:
+        return tree
+    return {"model": loose} | {key: value for key, value in tree.items() if key not in loose}
+
+
 def _walk(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
     yield path, value
-    for key, item in (items_of(value) or {}).items() if len(path) <= MAX_DEPTH else ():
+    for key, item in (items_of(value) or {}).items() if len(path) <= MAX_DEPTH and not _as_optimizer(value) else ():
         if items_of(item):
             yield from _walk((*path, component(key, VALUES)), item)
 
@@ -83,7 +97,6 @@ class _Recognizer(Walker):
             path: _named(value)
             for path, value in _walk((), tree)
             if path and (id(value) in pretrained or (is_module(value) and not _as_optimizer(value)))
-            if STATE not in path[:-1]
         }
 
     def visit(self, path: Path, value: Any, context: Context) -> None:
@@ -96,18 +109,18 @@ class _Recognizer(Walker):
         elif optimizer := _as_optimizer(value):
             self._optimizer(path, optimizer)
         else:
-            super().visit(path, value, context)
+            super().visit(path, str(value) if isinstance(value, TorchVersion) else value, context)
 
     def _optimizer(self, path: Path, raw: dict[str, Any]) -> None:
         extras = {key: value for key, value in raw.items() if key not in (STATE, GROUPS)}
         self.entries.append(Optimizer(path=path, stateful=True, type=UNKNOWN_TYPE, keys=self.keys(path, extras)))
         states = {str(key): own for key, own in raw.get(STATE, {}).items()}
         members = [(number, key) for number, group in enumerate(raw[GROUPS]) for key in group[PARAMS]]
-        names = [_path(key) for _, key in members if isinstance(key, str)]
-        owners = [home for home, weights in self._modules.items() if names and weights.keys() >= set(names)]
+        names = {key: name for name, key in _named({key: key for _, key in members if isinstance(key, str)}).items()}
+        owners = [home for home, weights in self._modules.items() if names and weights.keys() >= set(names.values())]
         home = max(owners, key=lambda home: home[:-1] == path[:-1], default=("model",))
         for position, (number, key) in enumerate(members):
-            name = (*home, *_path(key)) if isinstance(key, str) else (component(position),)
+            name = (*home, *names[key]) if isinstance(key, str) else (component(position),)
             own = states.get(str(key))
             like = self._modules.get(home, {}).get(name[len(home) :]) if isinstance(key, str) else None
             slot = _slot((*path, STATE, *name), position, number, like, own or {})

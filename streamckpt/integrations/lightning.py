@@ -65,6 +65,7 @@ class _Fit:
         self._epochs: Any = None  # The epoch's progress during the last step.
         self._resumed: dict[str, Any] | None = None
         self._random: Any = None
+        self._accumulated: int | None = None
 
     def run(self, url: str, options: dict[str, Any]) -> None:
         trainer, loop = self._trainer, self._loop
@@ -110,10 +111,14 @@ class _Fit:
         records |= {"callbacks": call._call_callbacks_state_dict(trainer), "in_epoch": self._epochs is not None}
         records |= {"precision": trainer.precision_plugin.state_dict(), "datamodule": data.state_dict() if data else {}}
         records["pytorch-lightning_version"] = _VERSION
-        weights = records["state_dict"] = module.state_dict() if self._has_hooks("on_save_checkpoint") else {}
+        records["accumulate_grad_batches"] = trainer.accumulate_grad_batches
+        weights = module.state_dict() if self._has_hooks("on_save_checkpoint") else {}
+        records["state_dict"] = copy.copy(weights)
         call._call_callbacks_on_save_checkpoint(trainer, records)
         call._call_lightning_module_hook(trainer, "on_save_checkpoint", records)
-        return {name: value for name, value in records.items() if not (name == "state_dict" and value is weights)}
+        # The module's own weights are saved already. What the hooks have put beside them, or in their place, is not.
+        hooked = records.get("state_dict", {})
+        return records | {"state_dict": {key: value for key, value in hooked.items() if value is not weights.get(key)}}
 
     def _has_hooks(self, name: str) -> bool:
         holders = (self._trainer.lightning_module, *self._trainer.callbacks)
@@ -121,13 +126,18 @@ class _Fit:
 
     def _restore(self, saved: dict[str, Any], position: dict[str, Any] | None) -> None:
         trainer, loop = self._trainer, self._loop
-        if "state_dict" not in saved and self._has_hooks("on_load_checkpoint"):
-            saved["state_dict"] = trainer.lightning_module.state_dict()
+        if self._has_hooks("on_load_checkpoint"):
+            saved["state_dict"] = trainer.lightning_module.state_dict() | saved["state_dict"]
         call._call_lightning_module_hook(trainer, "on_load_checkpoint", saved)
         if saved["datamodule"] and trainer.datamodule:
             trainer.datamodule.load_state_dict(saved["datamodule"])
         call._call_callbacks_on_load_checkpoint(trainer, saved)
         call._call_callbacks_load_state_dict(trainer, saved)
+        for callback in trainer.callbacks:
+            if isinstance(callback, callbacks.GradientAccumulationScheduler):  # It acts only when an epoch starts.
+                self._accumulated = saved["accumulate_grad_batches"]
+            elif isinstance(callback, callbacks.EarlyStopping) and callback.stopping_reason.value:
+                trainer.should_stop = True  # Or each restart would train a little more.
         if saved["precision"]:
             trainer.precision_plugin.load_state_dict(saved["precision"])
         loop.load_state_dict(saved["loops"]["fit_loop"])
@@ -178,6 +188,7 @@ class _Fit:
 
     def _start_training(self, own: Callable[[], None]) -> None:
         own()
+        self._trainer.accumulate_grad_batches = self._accumulated or self._trainer.accumulate_grad_batches
         if self._random is not None and self._resumed is None:
             randomness.set_global(self._random)
 

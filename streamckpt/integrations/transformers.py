@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ try:
     import transformers
     from accelerate.utils import broadcast_object_list
     from transformers.trainer_callback import ExportableState
+    from transformers.trainer_utils import get_last_checkpoint, has_length
 except ImportError as error:
     raise MissingExtraError(f"{error}.\nInstall streamckpt's transformers extra.") from error
 
@@ -48,19 +50,21 @@ class Trainer(transformers.Trainer):
         if self._options["keep"] and (metric := self.args.metric_for_best_model):
             best = metric if metric.startswith("eval_") else f"eval_{metric}"
             self._options.setdefault("keep_best", (best, "max" if self.args.greater_is_better else "min"))
+        self._best_saved: int | None = None
         self._open = contextlib.ExitStack()
         self._ckpt: Checkpointer
-        self._steps_in_epoch: int | None = None
+        self._epoch: dict[str, Any] = {}  # Its number and length, and the step and random state that it began with.
         self._resumed: dict[str, Any] | None = None
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` may name one of transformers' own folders, which counts while the run is empty."""
         if trial is not None or self.args.auto_find_batch_size:
             raise UsageError("Trials and auto_find_batch_size would share one run.\nUse transformers.Trainer for them.")
+        if resume_from_checkpoint is True:
+            folder = self.args.output_dir or ""
+            resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
         with self._open:
-            return super().train(
-                None if resume_from_checkpoint is True else resume_from_checkpoint, None, *args, **kwargs
-            )
+            return super().train(resume_from_checkpoint, None, *args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
@@ -91,28 +95,46 @@ class Trainer(transformers.Trainer):
                 {"type": type(each).__name__, "attributes": each.state().get("attributes", {})}
                 for each in self._exportable()
             ],
-            "steps_in_epoch": self._steps_in_epoch,
+            "epoch": self._epoch,
         }
 
     def _run_epoch(self, **given: Any) -> None:  # type: ignore[override]
-        self._steps_in_epoch = length = given["num_update_steps_per_epoch"]
+        length, accumulated = given["num_update_steps_per_epoch"], self.args.gradient_accumulation_steps
         if self._resumed is not None:
-            epoch, steps = divmod(self.state.global_step, length)
-            if self.state.global_step >= self.state.max_steps:
+            saved = self._resumed["epoch"]
+            number, steps = saved["number"], self.state.global_step - saved["first_step"]
+            if saved["length"] != length and has_length(given["train_dataloader"]):
+                number, steps = divmod(self.state.global_step, length)
+            if self.state.global_step >= self.state.max_steps or self._has_stopped_early():
                 self.control.should_training_stop = True
-            if given["epoch"] < epoch or self.control.should_training_stop:
+            if given["epoch"] < number or self.control.should_training_stop:
                 return
-            if (before := self._resumed["steps_in_epoch"]) != length:
-                warn(f"An epoch now has {length} steps, not {before}, so some data repeats or is left out.")
-            batches = 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+            if saved["length"] != length and has_length(given["train_dataloader"]):
+                warn(f"An epoch now has {length} steps, not {saved['length']}, so some data repeats or is left out.")
+            batches = 0 if self.args.ignore_data_skip else steps * accumulated
             given |= {
                 "resume_from_checkpoint": _OURS,
-                "epochs_trained": epoch,
+                "epochs_trained": number,
                 "steps_trained_in_current_epoch": batches,
             }
+            randomness.set_global(saved["random"] if batches else self._random)  # A sampler may draw its order from it.
             self._resumed = None
+        skipped = (
+            given["steps_trained_in_current_epoch"] // accumulated if given["epoch"] == given["epochs_trained"] else 0
+        )
+        self._epoch = {"number": given["epoch"], "length": length, "first_step": self.state.global_step - skipped}
+        self._epoch["random"] = randomness.get_global(device=False)
         super()._run_epoch(**given)
+        if not self.control.should_training_stop or self.state.global_step - self._epoch["first_step"] >= length:
+            self._epoch |= {"number": given["epoch"] + 1, "first_step": self.state.global_step}
         self._end_step()
+
+    def _has_stopped_early(self) -> bool:
+        return any(
+            isinstance(each, transformers.EarlyStoppingCallback)
+            and 0 < each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._exportable()
+        )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint is _OURS:
@@ -125,15 +147,20 @@ class Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        control, length = self.control, self._steps_in_epoch or 1
+        control, length = self.control, self._epoch["length"]
         # An epoch's last step is saved after what follows it, such as an evaluation, which draws random numbers.
-        if self.state.global_step % length and not (control.should_training_stop or control.should_epoch_stop):
+        if self.state.global_step - self._epoch["first_step"] < length and not (
+            control.should_training_stop or control.should_epoch_stop
+        ):
             self._end_step()
 
     def _end_step(self) -> None:
         step, metrics = self.state.global_step, dict[str, Any]()
         for record in self.state.log_history[-8:]:
             metrics |= scalars(record) if record.get("step") == step else {}
+        if self.state.best_global_step == step and self.args.load_best_model_at_end and self._best_saved != step:
+            self._best_saved = step
+            self._ckpt.request_save()
         self._ckpt.maybe_save(step, {name: value for name, value in metrics.items() if name != "step"})
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from ..sidecar.launch import Address
 from ..state import planning, restore
 from ..state.capture import Captured, Selection, capture
 from ..state.choice import Choice
-from ..state.deepspeed import with_engine_parts
+from ..state.deepspeed import warn_of_gradients, with_engine_parts
 from ..state.live import Live
 from ..state.loaders import Position
 from ..state.metrics import MetricsLike, encode_metrics
@@ -185,6 +185,7 @@ class Job:
             busy, since = self.is_busy(), time.perf_counter()
             self.settle()  # The third fence: the writer is done with the arena.
             waited = time.perf_counter() - since if busy else 0.0
+            warn_of_gradients(state)
             taken[:] = encode_metrics(metrics), capture(with_engine_parts(state), self.selection, position()), waited
             if self._sidecar is not None:
                 self._sidecar.refresh()

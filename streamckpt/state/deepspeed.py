@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..format.errors import UnsupportedValueError
+from ..format.errors import UnsupportedValueError, warn
 from ..format.names import Path, component
 from . import wrappers
 from .layout import Layout
@@ -191,6 +191,16 @@ class _Progress:
             vars(own).update({name: state["loss_scale"][name] for name in _SCALER})
         if state["grad_scaler"] and autocast:
             autocast.load_state_dict(state["grad_scaler"])
+
+
+def warn_of_gradients(state: Mapping[Any, Any]) -> None:
+    for engine in filter(wrappers.is_engine, state.values()):
+        count = engine.gradient_accumulation_steps()
+        if engine._is_gradient_accumulation_boundary is None and engine.micro_steps % count:
+            warn(
+                f"The engine is between two optimizer steps, and its gradients are not saved. A step is {count} "
+                f"micro-batches here: pass accumulate={count} to batches()."
+            )
 
 
 def with_engine_parts(state: Mapping[Any, Any], among: Any = None) -> Mapping[Any, Any]:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..format.errors import StateMismatchError, UsageError, warn
-from . import private, randomness
+from ..format.errors import StateMismatchError, UnsupportedValueError, UsageError, warn
+from . import private, randomness, wrappers
 from .tree import is_stateful
 
 log = logging.getLogger("streamckpt")
@@ -143,12 +143,12 @@ class Feed:
 
 
 def keeps_position(loader: object) -> bool:
-    # Accelerate's loaders all have the two methods, which work only with this set.
-    return is_stateful(loader) and getattr(loader, "use_stateful_dataloader", True)
+    # Accelerate's loaders have the two methods, but these fail or lose the order of a shuffled epoch.
+    return is_stateful(loader) and not wrappers.is_accelerated_loader(loader)
 
 
 def is_stateful_loader(value: object) -> bool:
-    return isinstance(value, torch.utils.data.DataLoader) and keeps_position(value)
+    return isinstance(value, torch.utils.data.DataLoader) and is_stateful(value)
 
 
 def is_running(loader: object) -> bool:
@@ -156,6 +156,8 @@ def is_running(loader: object) -> bool:
 
 
 def read_loader(loader: Any) -> Position:
+    if not keeps_position(loader):
+        raise UnsupportedValueError("a DataLoader that Accelerate has prepared does not keep its own position")
     # Asking an unstarted loader would start it, and so draw a random number.
     unstarted = private.is_torchdata_loader(loader) and not private.loader_has_iterator(loader)
     epochs = [member.epoch for member in _family(loader) if type(getattr(member, "epoch", None)) is int]

@@ -74,6 +74,10 @@ def is_peft(value: object) -> bool:
     return _is(value, "peft", "PeftModel")
 
 
+def is_accelerated_loader(value: object) -> bool:
+    return _is(value, "accelerate", "DataLoaderAdapter")
+
+
 def belongs_to_deepspeed(modules: Iterable[nn.Module]) -> bool:
     """Also without its engine. Its parameters are then empty, or copies that the next step overwrites."""
     return "deepspeed" in sys.modules and any(

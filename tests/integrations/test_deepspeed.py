@@ -183,6 +183,10 @@ def _refusals(run, stage):
         with pytest.raises(streamckpt.UnsupportedValueError, match=reason):
             streamckpt.save(run, state)
     streamckpt.save(run, {"net": engine, "optim": engine.optimizer})
+    engine.backward(engine(torch.arange(7)).sum())
+    engine.step()
+    with pytest.warns(streamckpt.CheckpointWarning, match="accumulate=2"):
+        streamckpt.save(run.with_name("halfway"), {"model": engine})
     assert set(streamckpt.load(run).state) == {"net", "optim", "net_sched", "net_progress"}
     with pytest.raises(streamckpt.UnsupportedValueError, match="DeepSpeed with FP16_"):
         streamckpt.save(run, {"model": build(0, "bf16")})

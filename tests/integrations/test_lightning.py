@@ -62,10 +62,11 @@ class Module(pl.LightningModule):
         return [optimizer], [by_step, {"scheduler": plateau, "monitor": "val_loss"}]
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["hooked"] = self.hooked
+        checkpoint["hooked"], checkpoint["state_dict"]["added"] = self.hooked, torch.tensor(self.hooked)
 
     def on_load_checkpoint(self, checkpoint):
         self.hooked = checkpoint["hooked"]
+        assert checkpoint["state_dict"]["added"] == self.hooked and "net.shift" in checkpoint["state_dict"]
 
 
 class Diary(pl.Callback):
@@ -100,16 +101,16 @@ def fit(url, strategy, kind, init, limits, act=lambda trainer: None, **options):
     chosen = DDPStrategy(cluster_environment=LightningEnvironment())
     if strategy == "model parallel":
         chosen = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1)
+    limits = {"accumulate_grad_batches": 2} | limits
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=size,
         strategy=chosen,
-        accumulate_grad_batches=2,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         val_check_interval=2,
-        callbacks=[diary, *([Checkpoint(url, **{"every": 1} | options)] if url else [])],
+        callbacks=[diary, *limits.pop("callbacks", ()), *([Checkpoint(url, **{"every": 1} | options)] if url else [])],
         enable_checkpointing=url is not None,
         **limits,
     )
@@ -152,6 +153,18 @@ def test_a_run_that_has_ended_goes_on_exactly_with_a_higher_limit(run, first):
         passes_on_ranks(2, fit, url, "ddp", "workers", init, {"max_steps": 8}) for url, init in ((run, 1), (None, 0))
     )
     assert_same(resumed, unbroken)
+
+
+def test_a_schedule_of_accumulation_goes_on_and_an_early_stop_is_final(run, tmp_path):
+    schedule = {"accumulate_grad_batches": 1, "callbacks": [pl.callbacks.GradientAccumulationScheduler({0: 2})]}
+    passes_on_ranks(2, fit, run, "ddp", "plain", 0, schedule | {"max_steps": 1})
+    resumed, unbroken = (
+        passes_on_ranks(2, fit, url, "ddp", "plain", 0, schedule | {"max_steps": 5}) for url in (run, None)
+    )
+    assert_same(resumed, unbroken)
+    stopping = {"max_epochs": 9, "callbacks": [pl.callbacks.EarlyStopping("val_loss", 99, patience=1)]}
+    ends = [passes_on_ranks(2, fit, tmp_path / "early", "ddp", "plain", 0, stopping)[0][3] for _ in range(2)]
+    assert ends == [2, 2]
 
 
 def _trains_on_while_storage_stalls(url, strategy):

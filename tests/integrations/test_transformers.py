@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 import streamckpt
@@ -40,16 +40,21 @@ def join():
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(DATA)
+
+
 class Signals(transformers.TrainerCallback):
     def __init__(self, step):
         self.step = step
 
     def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.step and args.process_index == 1:
+        if state.global_step == self.step and (args.process_index == 1 or args.run_name == "all"):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _trains(folder, ours, seed, signal_at=None, more=None, adapter=False):
+def _trains(folder, ours, seed, signal_at=None, more=None, adapter=False, kind=None):
     join()
     settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {
@@ -61,10 +66,16 @@ def _trains(folder, ours, seed, signal_at=None, more=None, adapter=False):
     settings |= {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True, "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(folder, **settings | (more or {}))
     model, options = (lora(gpt()), {"checkpoint_options": {"trainable_only": True}}) if adapter else (gpt(seed), {})
+    callbacks = [Signals(signal_at), *([transformers.EarlyStoppingCallback(1)] if kind == "stops early" else [])]
     trainer = (Trainer if ours else transformers.Trainer)(
-        model, arguments, train_dataset=DATA, eval_dataset=DATA[:4], callbacks=[Signals(signal_at)], **options
+        model,
+        arguments,
+        train_dataset=Stream() if kind == "stream" else DATA,
+        eval_dataset=DATA[:4],
+        callbacks=callbacks,
+        **options,
     )
-    trainer.train()
+    trainer.train(kind == "from theirs")
     losses = [(each["step"], each.get("loss"), each.get("eval_loss")) for each in trainer.state.log_history[:-1]]
     return dict(model.state_dict()), trainer.optimizer.state_dict(), losses, trainer.state.best_global_step
 
@@ -76,6 +87,37 @@ def test_a_preempted_trainer_resumes_and_equals_transformers_own(run, tmp_path, 
     resumed = passes_on_ranks(2, _trains, run, True, 1)
     assert_same(resumed, passes_on_ranks(2, _trains, tmp_path / "theirs", False, 0))
     assert steps(run)[-1] == 9
+
+
+@pytest.mark.parametrize(
+    ("more", "kind"), [({"train_sampling_strategy": "group_by_length"}, None), ({"max_steps": 8}, "stream")], ids=str
+)
+def test_the_position_holds_in_a_later_pass_over_other_kinds_of_data(run, tmp_path, more, kind):
+    assert on_ranks(2, _trains, run, True, 0, 4, more, False, kind) == [-signal.SIGTERM] * 2
+    resumed = passes_on_ranks(2, _trains, run, True, 1, None, more, False, kind)
+    assert_same(resumed, passes_on_ranks(2, _trains, tmp_path / "theirs", False, 0, None, more, False, kind))
+
+
+def test_a_run_of_transformers_own_goes_on_from_its_last_folder(run, tmp_path):
+    assert (
+        on_ranks(2, _trains, run, False, 0, 7, {"save_strategy": "steps", "run_name": "all"}) == [-signal.SIGTERM] * 2
+    )
+    resumed = passes_on_ranks(2, _trains, run, True, 1, None, None, False, "from theirs")[0]
+    assert steps(run) == [9]
+    assert_same(resumed[0], passes_on_ranks(2, _trains, tmp_path / "theirs", False, 0)[0][0])
+
+
+def test_the_best_step_is_saved_unasked_and_an_early_stop_is_final(run):
+    more = {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "save_steps": 2,
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+    }
+    for _ in range(2):
+        assert passes_on_ranks(2, _trains, run, True, 0, None, more, False, "stops early")[0][3] == 1
+        assert steps(run) == [1, 2]
 
 
 def test_a_finished_run_does_nothing_more_on_another_world_size_and_merges(run, tmp_path):
@@ -104,12 +146,13 @@ def test_lora_resumes_and_merges_to_an_adapter_that_peft_opens(run, tmp_path):
     streamckpt.merge(run, tmp_path / "adapter")
     assert sorted(os.listdir(tmp_path / "adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
     assert_same(dict(peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter").state_dict()), weights)
-    assert streamckpt.checkpoints(run)[-1].raw_bytes < sum(tensor.nbytes for tensor in weights.values()) / 2
+    with pytest.warns(streamckpt.CheckpointWarning, match="wte"):
+        streamckpt.load(run)
 
 
-def _accelerated(url, seed, total, **options):
+def _accelerated(url, seed, total, stateful=False, **options):
     join()
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful))
     model = gpt(seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
@@ -139,11 +182,11 @@ def _accelerated_elsewhere(url):
         return _accelerated(url, 2, 8, on_resize="skip")
 
 
-@pytest.mark.parametrize("first", [3, 4])
-def test_a_loop_of_accelerates_resumes_in_its_data_and_reshards_and_merges(run, tmp_path, first):
-    passes_on_ranks(2, _accelerated, run, 0, first)
-    resumed = passes_on_ranks(2, _accelerated, run, 1, 8)
-    assert_same(resumed, passes_on_ranks(2, _accelerated, None, 0, 8))
+@pytest.mark.parametrize(("first", "stateful"), [(3, False), (4, False), (4, True)])
+def test_a_loop_of_accelerates_resumes_in_its_data_and_reshards_and_merges(run, tmp_path, first, stateful):
+    passes_on_ranks(2, _accelerated, run, 0, first, stateful)
+    resumed = passes_on_ranks(2, _accelerated, run, 1, 8, stateful)
+    assert_same(resumed, passes_on_ranks(2, _accelerated, None, 0, 8, stateful))
     assert_same(passes_on_ranks(3, _accelerated_elsewhere, run)[0], resumed[0])
     streamckpt.merge(run, tmp_path / "out")
     assert_same(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()), resumed[0][0])
