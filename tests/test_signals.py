@@ -143,6 +143,12 @@ def test_when_no_save_can_follow_the_signal_acts(run, what, options, code):
     assert steps(run) == []
 
 
+def test_under_torchrun_the_copy_that_it_passes_on_is_no_second_signal(run, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")
+    assert on_ranks(0, _in_a_step, run, _twice, {}) == [-TERM]
+    assert steps(run) == [1]
+
+
 def _slow_commit(run):
     signals.LEAST_DEADLINE = 0.1
     with stalled_writer() as go, Checkpointer(run, {"a": torch.ones(3)}) as ckpt:

@@ -120,12 +120,9 @@ class Guard:
             return
         if self._busy():  # The step may be waiting for that save, and it would be lost.
             self._busy_at = now
-        deadline, since = (
-            min(max(LEAST_DEADLINE, 3 * max(self._steps.copy())), self._timeout),
-            max(since, self._busy_at),
-        )
+        deadline = min(max(LEAST_DEADLINE, 3 * max(self._steps.copy())), self._timeout)
         if self._holds_back():
-            if now - since <= deadline or not (self._asked or self.driving):
+            if now - max(since, self._busy_at) <= deadline or not (self._asked or self.driving):
                 return
             log.warning("no step ended within %.0f s of %s, so nothing is saved", deadline, signal.Signals(number).name)
         if self._heard:
