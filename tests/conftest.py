@@ -127,6 +127,7 @@ def call(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["streamckpt", *map(str, arguments)])
         monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        capsys.readouterr()  # What other libraries have printed so far.
         with pytest.raises(SystemExit) as ended:
             cli.main()
         return Result(ended.value.code, *capsys.readouterr())
