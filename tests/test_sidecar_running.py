@@ -281,6 +281,15 @@ def test_the_limit_on_bandwidth_holds(tmp_path, new_sidecar):
     assert handle.stats.duration_seconds > 0.39  # No machine is too slow for this.
 
 
+def test_all_jobs_share_the_limited_codec_threads(tmp_path):
+    with sidecars.embedded() as socket:  # It has one.
+        first, second = (Checkpointer(tmp_path / name, {"a": torch.rand(1 << 23)}, daemon=socket) for name in "ab")
+        with first, second:
+            first.save(1)
+            second.save(1)
+        assert sum(thread.name.startswith("sidecar-codec") for thread in threading.enumerate()) == 1
+
+
 def test_status_and_metrics(tmp_path, new_sidecar):
     sidecar = new_sidecar().start("--metrics", 0)
     run = tmp_path / 'a"b\n{c}'
