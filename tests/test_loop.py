@@ -14,12 +14,9 @@ from tests.support import models
 from tests.support.compare import assert_same
 from tests.support.faults import disk_full, stalled_writer
 from tests.support.ranks import passes_on_ranks
+from tests.support.runs import steps as saved_steps
 
 pytestmark = [pytest.mark.usefixtures("mode"), pytest.mark.hooks_storage]
-
-
-def saved_steps(run):
-    return [checkpoint.step for checkpoint in streamckpt.checkpoints(run)]
 
 
 def test_steps_saves_when_due_and_at_the_end_and_resumes(disk_or_s3):

@@ -27,7 +27,7 @@ from ..storage import Storage, final_name
 from . import probe
 from .files import FAILED, META, attempt_key, join, read_meta, read_meta_head, read_receipt
 from .retention import Retention
-from .run import JOBS, Commit, Listing, check_claim, claim_key, claims_in, list_run, survey
+from .run import JOBS, Commit, Listing, check_claim, claim_key, claims_in, list_run, look_into, survey
 from .runtime import each
 
 _RECEIPT = re.compile(r"rank-[0-9]{5,7}\.json")
@@ -94,8 +94,7 @@ class Pruner:
             return False
         with contextlib.suppress(CheckpointNotFoundError):
             # A job that has rolled back may be saving this step again.
-            others = [attempt_of(f"{commit.folder}/{name}") for name in await storage.list(commit.folder)]
-            if any(other and other > horizon for other in others):
+            if any(other > horizon for other in (await look_into(storage, commit.folder)).attempts):
                 return False
             if (await read_meta_head(storage, commit.folder)).head.attempt != attempt:
                 return False

@@ -88,6 +88,10 @@ async def _read_commit(storage: Storage, folder: str) -> Commit:
     return Commit(folder, opened.head, opened.checksum)
 
 
+async def look_into(storage: Storage, folder: str) -> StepFolder:
+    return StepFolder(folder, await storage.list(folder))
+
+
 async def list_run(storage: Storage) -> Listing:
     """A listing is not one moment: a step may commit after we looked, and the one before it be pruned before we do.
 
@@ -103,7 +107,7 @@ async def list_run(storage: Storage) -> Listing:
         except CheckpointNotFoundError:
             return  # Unfinished, so it does not exist.
         except (CorruptCheckpointError, FormatVersionError) as error:
-            attempts = [(each.job, each.save) for each in StepFolder(folder, await storage.list(folder)).attempts]
+            attempts = [(each.job, each.save) for each in (await look_into(storage, folder)).attempts]
             if not attempts:
                 error.args = (f"{error} If it is no checkpoint at all, move {folder} out of the run.",)
             listing.unreadable.append(Unreadable(error, int(folder[5:]), max(attempts, default=None)))
@@ -122,11 +126,7 @@ async def list_run(storage: Storage) -> Listing:
 
 async def survey(storage: Storage) -> list[StepFolder]:
     """All step folders, committed or not."""
-
-    async def look(folder: str) -> StepFolder:
-        return StepFolder(folder, await storage.list(folder))
-
-    return await each(look, filter(_STEP.fullmatch, await storage.list()))
+    return await each(lambda folder: look_into(storage, folder), filter(_STEP.fullmatch, await storage.list()))
 
 
 async def latest_branch(storage: Storage) -> tuple[list[Commit], list[Unreadable]]:
