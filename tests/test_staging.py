@@ -265,26 +265,6 @@ def test_a_failed_registration_leaves_cuda_usable():
     assert torch.ones(2, device="cuda").sum().item() == 2
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("overlap", OVERLAPS)
-def test_training_on_a_gpu_resumes_exactly(tmp_path, overlap, fused):
-    def job(name, init, total):
-        torch.manual_seed(init)
-        model = nn.Sequential(nn.Linear(512, 512), nn.Dropout(), nn.BatchNorm1d(512)).cuda()
-        state = {"model": model, "optim": torch.optim.AdamW(model.parameters(), fused=fused)}
-        with Checkpointer(tmp_path / name, state, every=2, overlap=overlap) as ckpt:
-            if init:
-                ckpt.resume(4)
-            for _ in ckpt.steps(total):
-                model(torch.rand(64, 512, device="cuda")).square().sum().backward()
-                state["optim"].step()
-                state["optim"].zero_grad()
-        return as_saved(state)
-
-    assert_same(job("run", 0, 9), job("run", 1, 9))
-
-
 def test_the_collector_is_left_as_it_was(run):
     streamckpt.save(run, {})
     assert gc.isenabled()

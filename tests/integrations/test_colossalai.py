@@ -13,7 +13,6 @@ from tests.support.ranks import passes_on_ranks
 
 
 def _gemini(run):
-    from colossalai.nn.optimizer import HybridAdam
     from colossalai.zero import GeminiDDP, GeminiOptimizer
 
     dist.destroy_process_group()
@@ -33,7 +32,7 @@ def _gemini(run):
     streamckpt.load(run, {"model": other})
     assert_same(dict(other.state_dict(only_rank_0=False)), expected)
     with pytest.raises(streamckpt.UnsupportedValueError, match="GeminiOptimizer"):
-        streamckpt.save(run, {"optim": GeminiOptimizer(HybridAdam(model.parameters()), model)})
+        streamckpt.save(run, {"optim": object.__new__(GeminiOptimizer)})  # Building one compiles CUDA kernels.
 
 
 @pytest.mark.cuda

@@ -1,0 +1,175 @@
+"""On a real GPU. The fences have their tests in test_staging.py."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
+
+import streamckpt
+from streamckpt import Checkpointer
+from streamckpt.state.shards import DTYPES
+from tests.support.compare import assert_same, counting, full
+from tests.support.ranks import passes_on_ranks
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("mode")]
+
+
+def build(init, wrap=lambda model: model, **options):
+    torch.manual_seed(init)
+    model = wrap(nn.Sequential(nn.Linear(512, 1024), nn.Dropout(), nn.BatchNorm1d(1024), nn.Linear(1024, 3)).cuda())
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    return {"model": model, "optim": optimizer, "scaler": torch.amp.GradScaler(growth_interval=3)}
+
+
+def train(state, amp=False):
+    with torch.autocast("cuda", enabled=amp):
+        loss = state["model"](torch.rand(64, 512, device="cuda")).square().mean()
+    if amp:
+        state["scaler"].scale(loss).backward()
+        state["scaler"].step(state["optim"])
+        state["scaler"].update()
+    else:
+        loss.backward()
+        state["optim"].step()
+    state["optim"].zero_grad()
+
+
+def contents(state, get=lambda tensor: tensor.detach().clone()):
+    moments = [{key: get(value) for key, value in own.items()} for own in state["optim"].state.values()]
+    return [list(map(get, state["model"].state_dict().values())), moments, state["scaler"].state_dict()]
+
+
+def resumes_exactly(run, overlap="all", amp=False, **options):
+    unbroken = build(0, **options)
+    for _ in range(9):
+        train(unbroken, amp)
+    for init in (0, 1):
+        state = build(init, **options)
+        with Checkpointer(run, state, every=2, overlap=overlap) as ckpt:
+            if init:
+                ckpt.resume(4)
+            for _ in ckpt.steps(9):
+                train(state, amp)
+        assert_same(contents(state), contents(unbroken))
+        assert [step.device for step in steps_of(state)] == [step.device for step in steps_of(unbroken)]
+
+
+def steps_of(state):
+    return [own["step"] for own in state["optim"].state.values()]
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}, {"fused": True, "amp": True}], ids=str)
+@pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
+def test_training_resumes_exactly(run, overlap, options):
+    resumes_exactly(run, overlap, **options)
+
+
+def _wrapped(kind, run):
+    if dist.get_world_size() == 1:
+        dist.destroy_process_group()
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    torch.cuda.set_device(0)
+    wrap = {
+        "ddp": nn.parallel.DistributedDataParallel,
+        "fsdp1": lambda model: fsdp.FullyShardedDataParallel(model, use_orig_params=True),
+        "fsdp2": lambda model: fsdp.fully_shard(model, mesh=init_device_mesh("cuda", (dist.get_world_size(),))),
+        "fsdp2_offloaded": lambda model: fsdp.fully_shard(model, offload_policy=fsdp.CPUOffloadPolicy()),
+    }[kind]
+
+    def job(init):
+        state = build(init, wrap)
+        with Checkpointer(run, state, every=2, overlap="all") as ckpt:
+            if init:
+                ckpt.resume(4)
+            for _ in ckpt.steps(7):
+                train(state)
+        return contents(state, lambda tensor: getattr(tensor, "to_local", tensor.detach)().clone())
+
+    assert_same(job(0), job(1))
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"), [(1, "ddp"), (1, "fsdp1"), (1, "fsdp2"), (1, "fsdp2_offloaded"), (2, "ddp"), (2, "fsdp2")]
+)
+def test_wrapped_training_resumes_exactly(run, size, kind):
+    """One rank uses NCCL. Two share the card, which only gloo allows."""
+    passes_on_ranks(size, _wrapped, kind, run)
+
+
+def test_a_captured_graph_trains_on_beside_a_save(run):
+    state = build(0, capturable=True)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        train(state)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        train(state)
+    expected = {}
+    with Checkpointer(run, state, overlap="all") as ckpt:
+        for step in range(3):
+            expected[step] = contents(state)
+            ckpt.save(step)
+            graph.replay()
+    for step, values in expected.items():
+        streamckpt.load(run, state, step)
+        assert_same(contents(state), values)
+
+
+def test_a_state_moves_between_gpu_and_cpu(run):
+    state = build(0)
+    train(state)
+    streamckpt.save(run, state, 1)
+    model = copy.deepcopy(build(1)["model"]).cpu()
+    on_cpu = {"model": model, "optim": torch.optim.AdamW(model.parameters()), "scaler": build(1)["scaler"]}
+    streamckpt.load(run, on_cpu)
+    assert_same(contents(on_cpu), contents(state))
+    assert all(own["exp_avg"].is_cpu for own in on_cpu["optim"].state.values())
+    streamckpt.save(run, on_cpu, 2)
+    streamckpt.load(run, back := build(2))
+    assert_same(contents(back), contents(state))
+    train(back)
+
+
+def test_every_dtype_and_memory_order_comes_back(run):
+    noise = torch.randint(256, (3, 1 << 16), dtype=torch.uint8, device="cuda")
+    state = {name: (noise % 2 if name == "bool" else noise.clone()).view(dtype) for name, dtype in DTYPES.items()}
+    state |= {
+        "channels_last": counting(8, 64, 32, 32).cuda().to(memory_format=torch.channels_last),
+        "strided": counting(2000, 600).cuda()[::2, 1::3],
+        "small": [counting(3, index, dtype=dtype).cuda() for index in range(9) for dtype in (torch.int8, torch.half)],
+        "scalar": counting(start=4).cuda(),
+    }
+    streamckpt.save(run, state)
+    assert_same(streamckpt.load(run).state, state)
+    live = {name: noise.new_zeros(3, 1 << 16).view(dtype) for name, dtype in DTYPES.items()}
+    live |= {name: torch.zeros_like(state[name]) for name in ("channels_last", "strided", "scalar")}
+    streamckpt.load(run, live)
+    assert_same(live, {name: state[name] for name in live})
+
+
+def test_saving_and_loading_take_little_gpu_memory(run):
+    state = {"large": torch.rand(1 << 26, device="cuda"), "small": list(torch.rand(2000, 1 << 13, device="cuda"))}
+    expected = full(state["large"]).cpu()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    streamckpt.save(run, state)
+    state["large"].zero_()
+    streamckpt.load(run, state)
+    assert torch.cuda.max_memory_allocated() - before <= 32 << 20
+    assert_same(state["large"], expected)
+
+
+def test_workers_fork_while_the_arena_is_pinned(run):
+    state = build(0)
+    loader = DataLoader(torch.arange(8), num_workers=2, pin_memory=True, multiprocessing_context="fork")
+    with Checkpointer(run, state, every=3) as ckpt:
+        seen = [batch.item() for _, batch in ckpt.batches(loader, 20) if train(state) is None]
+    assert seen == [step % 8 for step in range(20)]
+    streamckpt.load(run, other := build(1))
+    assert_same(contents(other), contents(state))
