@@ -2,8 +2,9 @@ PYTHON ?= python3
 # The version for development. Set TORCH=torch==2.11.0, say, to try another in a fresh .venv.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+BUILD := pyproject.toml hatch_build.py streamckpt/format/planes.c
 
-.PHONY: demo test test-integrations lint bench
+.PHONY: demo test test-integrations lint bench bench-scale
 
 demo: .venv/demo-ready
 	$(BIN)/streamckpt demo $(URL)
@@ -20,24 +21,32 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/dev-ready
-	$(BIN)/python bench/first_targets.py
-	$(BIN)/python bench/merge_memory.py
-	$(BIN)/python -m bench.incremental
-	$(BIN)/python -m bench.sidecar
-	$(BIN)/python -m bench.soak
+bench: .venv/bench-ready
+	$(BIN)/python -m bench.peers $(ARGS)
+
+# Runs all, and fails at the end if any has missed a target.
+bench-scale: .venv/dev-ready
+	failed=0; for name in scale growth merge_memory incremental sidecar soak; do \
+		$(BIN)/python -m bench.$$name || failed=1; \
+	done; exit $$failed
 
 .venv/torch-ready:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(TORCH)
 	touch $@
 
-.venv/demo-ready: .venv/torch-ready pyproject.toml
+.venv/demo-ready: .venv/torch-ready $(BUILD)
 	$(BIN)/pip install -q -e ".[s3]"
 	touch $@
 
-.venv/dev-ready: .venv/torch-ready pyproject.toml
+.venv/dev-ready: .venv/torch-ready $(BUILD)
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# The peers' own requirements would replace torch and NumPy.
+.venv/bench-ready: .venv/dev-ready
+	$(BIN)/pip install -q matplotlib importlib-metadata nest-asyncio pyre-extensions
+	$(BIN)/pip install -q --no-deps torchsnapshot==0.1.0 zipnn==0.5.4
 	touch $@
 
 # DeepSpeed's build must see the torch that is there. Megatron's own requirements would bring CUDA packages.

@@ -1,7 +1,4 @@
-"""The memory that `merge` needs for 4 GiB, of which 1 GiB is one tensor that 2 ranks sharded along dimension 1.
-
-python bench/merge_memory.py
-"""
+"""The memory that `merge` needs for 4 GiB, with one tensor of 1 GiB that 2 ranks sharded along dimension 1."""
 
 import os
 import shutil
@@ -12,10 +9,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from peak import in_new_process, peak_growth
 from safetensors import safe_open
 
 import streamckpt
+
+from .peak import in_new_process, peak_growth
 
 SHAPES = {"wide": (16384, 16384)} | {f"layer{number}": (8192, 4096) for number in range(24)}
 LIMIT = 512e6

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import streamckpt
-from streamckpt.integrations.lightning import Checkpoint
+from streamckpt.integrations.lightning import CheckpointCallback
 
 
 class Regression(pl.LightningModule):
@@ -30,7 +30,7 @@ class Regression(pl.LightningModule):
 
 if __name__ == "__main__":
     pl.seed_everything(0)
-    callback = Checkpoint(sys.argv[1], every=10, keep=2)
+    callback = CheckpointCallback(sys.argv[1], every=10, keep=2)
     trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=30, logger=False, callbacks=[callback])
     trainer.fit(Regression(), DataLoader(torch.randn(256, 32), 16, shuffle=True))
     if trainer.is_global_zero:

@@ -14,7 +14,7 @@ from .engine.retention import KeepBest, Retention
 from .engine.run import check_step
 from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import UsageError, one_of, warn
-from .format.names import Patterns
+from .format.names import Names, Patterns
 from .format.records import MetaHead
 from .format.text import some
 from .job.handle import SaveHandle, log_line
@@ -22,7 +22,6 @@ from .job.job import Compression, Job, Settings
 from .job.schedule import Every, Schedule
 from .job.signals import Guard, Signals, check_signals
 from .listing import Checkpoint, describe
-from .loading import Names
 from .sidecar.launch import Daemon, address_of
 from .state.capture import Overlap, Selection
 from .state.choice import Choice, OnResize
@@ -263,15 +262,15 @@ class Checkpointer:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise UsageError(f"batches takes a loader and then the total steps, not a {type(loader).__name__} first.")
         start = self._begin()
-        # A loop that had ended before the checkpoint leaves the saved position to the one that had not.
-        if total < start:
+        # A loop that had ended before the checkpoint leaves the saved position to a later one, unless it is its own.
+        if total < start and total != (self._resumed_position or {}).get("total"):
             return iter(())
         if self._feed is None or self._feed.loader is not loader:
             if 0 < start < total and self._feed is None and self._resumed_position is None:
                 warn(f"Step {start} comes with no position in the data, so the loader starts from its beginning.")
             self._feed = Feed(loader, self._resumed_position, generators_in(dict(self._state)))
             self._resumed_position = None
-        take = self._feed.take
+        take, self._feed.total = self._feed.take, total
         return self._watch(
             self._run(start, total, lambda step: (step, take() if count is None else [take() for _ in range(count)]))
         )
@@ -316,12 +315,20 @@ class Checkpointer:
             self._stop_requested = False
         guard.note_step()
         due = save or (self._schedule.is_due(step) and step != job.saved_step())
-        wishes = job.ranks.agree(call, lambda: (due, stop, job.poll(), guard.received), tuple[bool, bool, bool, int])
-        save, stop, failed, signalled = map(max, zip(*set(wishes), strict=True))
+        wishes = job.ranks.agree(
+            call,
+            lambda: (due, stop, job.poll(), self._schedule.is_set, guard.received),
+            tuple[bool, bool, bool, bool, int],
+        )
+        save, stop, failed, scheduled, signalled = map(max, zip(*set(wishes), strict=True))
         if failed:
             job.ranks.agree(call, job.settle)
+        if not (save or stop or last or signalled):
+            if scheduled:
+                job.warm_up(self._state, self._position)
+            return None, False
         if not signalled:
-            return self._save(step, metrics, last or stop) if save or stop or last else None, stop
+            return self._save(step, metrics, last or stop), stop
         guard.saving = True
         try:
             handle = self._save(step, metrics, True)
@@ -331,9 +338,11 @@ class Checkpointer:
         guard.act(guard.received or signalled)
         return handle, stop
 
+    def _position(self) -> Position | None:
+        return self._feed.position() if self._feed else self._resumed_position
+
     def _save(self, step: int, metrics: MetricsLike, last: bool) -> SaveHandle:
-        position = self._feed.position if self._feed else lambda: self._resumed_position
-        handle = self._job().save(self._state, step, metrics, position, last=last)
+        handle = self._job().save(self._state, step, metrics, self._position, last=last)
         self._completed = step
         self._schedule.restart()
         return handle

@@ -18,7 +18,7 @@ from .state.static import rebuild
 from .state.tree import Parts
 
 
-class _Keys(NamedTuple):
+class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -52,13 +52,13 @@ def load_full_state_dict(
     layouts: Layouts = None,
     timeout: float = DEFAULT_TIMEOUT,
     group: Group = None,
-) -> _Keys:
+) -> IncompatibleKeys:
     """Gives each rank its shards of `state_dict`. If any rank passes an empty one, all take rank 0's."""
     _check_model(model)
     if state_dict is not None and not (isinstance(state_dict, Mapping) and all(type(k) is str for k in state_dict)):
         raise UsageError("state_dict is a dict from names to tensors, as a module's state_dict() returns.")
     scatter = Scatter(model, state_dict, layouts, Ranks(group, timeout), "load_full_state_dict")
-    return _Keys(*scatter.run(strict=strict, cast=cast))
+    return IncompatibleKeys(*scatter.run(strict=strict, cast=cast))
 
 
 def static_model(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .engine.run import check_step
 from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import UsageError
-from .format.names import Patterns
+from .format.names import Names, Patterns
 from .listing import open_checkpoint
 from .state import restore
 from .state.binding import Binder
@@ -17,8 +17,6 @@ from .state.live import Layouts, check_state
 from .state.ranks import Group, Ranks
 from .state.saved import Rename, Saved
 from .storage import StorageOptions, Url
-
-Names = str | Iterable[str] | None
 
 
 class Restored(NamedTuple):

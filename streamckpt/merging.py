@@ -12,10 +12,9 @@ from .engine.runtime import Runtime
 from .export import checkpoint, safetensors, torch_file
 from .export.source import Progress, Source, parse_dtype
 from .format.errors import UsageError, one_of
-from .format.names import Patterns
+from .format.names import Names, Patterns
 from .format.units import parse_size
 from .listing import open_checkpoint
-from .loading import Names
 from .state.choice import Choice
 from .state.saved import Rename
 from .storage import StorageOptions, Url, open_storage, pinned

@@ -9,10 +9,9 @@ from typing import Any
 from .engine.run import check_step
 from .engine.runtime import DEFAULT_TIMEOUT
 from .format.errors import one_of
-from .format.names import Patterns
+from .format.names import Names, Patterns
 from .job.handle import SaveStats
 from .job.job import Compression, Job, Settings
-from .loading import Names
 from .sidecar.launch import Daemon, address_of
 from .state.capture import Selection
 from .state.live import Layouts, check_state
@@ -54,7 +53,7 @@ def save(
         compress=one_of("compression", compression, Compression) == "auto",
         incremental=incremental,
         overwrite=overwrite,
-        blocking=True,
+        retain=False,
     )
     with contextlib.closing(Job(settings)) as job:
         job.enter()

@@ -1,4 +1,6 @@
+import shutil
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamckpt import CorruptCheckpointError
-from streamckpt.format import codec
+from streamckpt.format import codec, planes, zstd
+from tests.support import formats
 
 
 def encode(raw, width, **options):
-    out = np.empty(len(raw) + codec.MAX_OVERHEAD, np.uint8)
+    out = np.empty(len(raw) + codec.SLACK, np.uint8)
     return out[: codec.encode(raw, width, out, **options)]
 
 
@@ -25,7 +28,37 @@ def bytes_of(tensor):
 )
 def test_any_mix_of_planes_comes_back(width, count, ranges):
     raw = np.random.default_rng(count).integers(ranges[:width], size=(count, width)).astype(np.uint8).ravel()
-    assert codec.decode(encode(raw, width), len(raw), codec.checksum(raw)).tobytes() == raw.tobytes()
+    raw = np.concatenate([raw[:1], raw])[1:]  # At an odd address.
+    stored = encode(raw, width)
+    assert len(stored) <= len(raw) and formats.decode(stored.tobytes(), len(raw)) == raw.tobytes()
+    assert codec.decode(stored, len(raw), codec.checksum(raw)).tobytes() == raw.tobytes()
+    with mock.patch.object(planes, "kernel", None):
+        assert encode(raw, width).tobytes() == stored.tobytes()
+        assert codec.decode(stored, len(raw), codec.checksum(raw)).tobytes() == raw.tobytes()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("widths", [(1, 1), (2, 1, 1)])
+@pytest.mark.parametrize("count", [1, 31, 32, 33, 1 << 18])
+def test_the_kernel_is_built_and_cuts_words_as_numpy_does(widths, count):
+    words = np.random.default_rng(count).integers(256, size=(count, sum(widths)), dtype=np.uint8)
+    expected = [part.tobytes() for part in np.split(words, np.cumsum(widths)[:-1], axis=1)]
+    for kernel in (planes.kernel, None):
+        lanes, joined = [(width, np.zeros(count * width, np.uint8)) for width in widths], np.zeros(words.size, np.uint8)
+        with mock.patch.object(planes, "kernel", kernel):
+            planes.split(words.ravel(), lanes)
+            planes.join(joined, lanes)
+        assert ([lane.tobytes() for _, lane in lanes], joined.tobytes()) == (expected, words.tobytes())
+    assert planes.kernel.run("join", joined, lanes)
+    with pytest.raises(ValueError, match="do not fit"):
+        planes.join(joined, [*lanes[:-1], (1, lanes[-1][1][1:])])
+
+
+def test_a_zstd_that_refuses_the_unstable_parameter_still_compresses(monkeypatch):
+    monkeypatch.setitem(zstd._HUFFMAN, 987654, 1)
+    monkeypatch.setattr(zstd, "_compressor", zstd._Compressor())
+    raw = bytes_of(torch.randn(1 << 18, generator=torch.Generator().manual_seed(0)))
+    assert len(encode(raw, 4)) < 0.85 * len(raw)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +81,7 @@ def test_sampling_finds_the_planes_that_compress(make, most):
 
 def test_without_compression_the_bytes_stand_as_they_are():
     raw = np.zeros(4096, np.uint8)
-    assert encode(raw, 4, compress=False)[7:].tobytes() == raw.tobytes()
+    assert encode(raw, 4, compress=False).tobytes() == raw.tobytes()
 
 
 def test_no_flip_or_cut_gives_wrong_bytes():

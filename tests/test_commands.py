@@ -103,7 +103,7 @@ def test_verify(run, call):
     history(run)
     assert call("verify", run) == (0, "Step 3: every checksum matches\n", "")
     (data,) = run.glob("step-00000002/*/*.data")
-    flip(data, 9)
+    flip(data, 1)
     with data_reads() as sizes:
         assert call("verify", run, "--all", "--quick").code == 0 and max(sizes) == 2
     found = call("verify", run, "--all", "--json")

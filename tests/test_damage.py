@@ -1,6 +1,5 @@
 """Damaged bytes never load."""
 
-import json
 import random
 import shutil
 
@@ -12,7 +11,7 @@ import streamckpt
 from streamckpt import Checkpointer, CorruptCheckpointError
 from tests.support.compare import assert_same, counting, files_of
 from tests.support.faults import flip
-from tests.support.formats import read_json, write_json
+from tests.support.formats import make_newer, read_json, write_json
 
 pytestmark = pytest.mark.usefixtures("mode")
 
@@ -82,10 +81,6 @@ def grow(path):
         file.truncate(1 << 40)
 
 
-def newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}, indent=1))
-
-
 @pytest.mark.parametrize(
     ("harm", "kind", "message"),
     [
@@ -93,9 +88,10 @@ def newer(path):
         (lambda path: flip(path, -9), CorruptCheckpointError, "checksum does not match"),
         (lambda path: path.write_bytes(b"{" * (3 << 20)), CorruptCheckpointError, "longer than"),
         (grow, CorruptCheckpointError, "larger than"),
-        (newer, streamckpt.FormatVersionError, "format 2, and this streamckpt reads up to format 1.\nUpgrade"),
+        (lambda path: flip(path, path.read_bytes().index(b'1,"body_size'), 2), CorruptCheckpointError, "checksum"),
+        (make_newer, streamckpt.FormatVersionError, "format 2, and this streamckpt reads up to format 1.\nUpgrade"),
     ],
-    ids=["head", "body", "endless line", "oversized", "newer"],
+    ids=["head", "body", "endless line", "oversized", "version", "newer"],
 )
 def test_a_bad_meta_file_is_an_error_and_no_older_step_passes_for_it(run, step, harm, kind, message):
     harm(step / "meta.json")
@@ -131,6 +127,8 @@ def test_damage_to_an_older_step_does_not_block_the_run(run, step):
         lambda meta, receipt: receipt["chunks"][0].__setitem__(0, 1 << 40),
         lambda meta, receipt: receipt["chunks"][0].__setitem__(2, 9),
         lambda meta, receipt: receipt["pieces"].pop(),
+        lambda meta, receipt: receipt["pieces"][0].__setitem__(1, 99),
+        lambda meta, receipt: receipt["boxes"][0][0].__setitem__(0, 1),
         lambda meta, receipt: receipt["values"].clear(),
         lambda meta, receipt: meta["catalog"]["entries"][0].update(shape=[1 << 40, 1 << 40]),
         lambda meta, receipt: meta["catalog"]["entries"][0].update(shape=[1 << 40]),
@@ -160,3 +158,27 @@ def test_the_editor_above_writes_files_that_load(run, step):
     write_json(step / "meta.json", meta["head"], '{"values":{"0":' + "[" * 100_000)
     with pytest.raises(CorruptCheckpointError, match="malformed"):
         streamckpt.load(run)
+
+
+def test_restoring_another_part_does_not_mend_a_half_restored_one(run):
+    state = {"model": torch.nn.Linear(3, 3), "count": 1}
+    for step in (1, 2):
+        streamckpt.save(run, state, step)
+    flip(next(run.glob("step-00000002/*/*.data")), 0)
+    with pytest.raises(CorruptCheckpointError, match="partly restored"):
+        streamckpt.load(run, state)
+    streamckpt.load(run, state, 1, only="count")
+    with pytest.raises(streamckpt.UsageError, match="partly restored"):
+        streamckpt.save(run, state, 3)
+    streamckpt.load(run, state, 1)
+    streamckpt.save(run, state, 3)
+
+
+@pytest.mark.parametrize("value", [{"ZoneInfo": "Moon/Base"}, {"torch.dtype": "float3"}], ids=str)
+def test_a_value_that_this_machine_lacks_is_no_damage_to_fall_back_from(run, value):
+    for step in (1, 2):
+        streamckpt.save(run, {"value": step}, step)
+    meta = read_json(path := run / "step-00000002/meta.json")
+    write_json(path, meta["head"], meta["body"] | {"values": meta["body"]["values"] | {"0": value}})
+    with Checkpointer(run, {"value": 0}) as ckpt, pytest.raises(streamckpt.UnsupportedValueError, match="lacks"):
+        ckpt.resume()

@@ -19,6 +19,7 @@ from streamckpt.storage import base
 from tests.support import mockfs
 from tests.support.compare import assert_same, counting
 from tests.support.faults import disk_full, flip, intercept, stalled_writer
+from tests.support.formats import make_newer
 from tests.support.ranks import on_ranks, passes_on_ranks, run_script
 from tests.support.runs import steps
 from tests.support.sidecars import until
@@ -229,9 +230,9 @@ def _cannot_open(run):
 
 
 def test_a_missing_extra_or_a_bad_meta_file_is_an_error_on_all_ranks(run):
-    for name, offset in (("damaged", -9), ("newer", len('{"format":'))):
+    for name, harm in (("damaged", lambda path: flip(path, -9, 2)), ("newer", make_newer)):
         streamckpt.save(run / name, {"a": 1})
-        flip(run / name / "step-00000000/meta.json", offset, 2)
+        harm(run / name / "step-00000000/meta.json")
     passes_on_ranks(2, _cannot_open, run)
 
 

@@ -174,3 +174,12 @@ def test_what_is_no_checkpoint_or_is_cut_short_commits_nothing(tmp_path, run, ca
     codes = {"cut.safetensors": 3, "cut.pt": 3, "dcp": 3, "text": 3, "hf": 3, "missing": 1, ".": 1}
     assert {name: call("import", tmp_path / name, run).code for name in codes} == codes
     assert (call("import", "s3://runs/a", run).code, steps(run)) == (2, [])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_dict_that_dcp_stored_whole_stays_a_dict(tmp_path, call):
+    state = {"w": counting(3), "empty": {}, "numbered": {0: "a", 1: "b"}}
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    dcp.save(state, checkpoint_id=tmp_path / "dcp", planner=planner)
+    assert call("import", tmp_path / "dcp", tmp_path / "run", "--step", 1).code == 0
+    assert_same_items(streamckpt.load(tmp_path / "run").state, state)

@@ -13,8 +13,6 @@ from streamckpt import Checkpointer
 from tests.support import models
 from tests.support.ranks import passes_on_ranks
 
-pytestmark = pytest.mark.usefixtures("mode")
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 TOTAL = 11  # An epoch has 4 batches.
 
@@ -211,3 +209,16 @@ def test_a_generator_of_the_loaders_own_is_replayed(run, where):
 
     unbroken = job(None)
     assert job(7) == unbroken[7:]
+
+
+@pytest.mark.parametrize("same", [False, True])
+def test_a_saved_position_goes_back_to_the_loop_that_it_came_from(run, same):
+    def job(resume=None):
+        first = list(range(10))
+        with Checkpointer(run, {}, every=1) as ckpt:
+            ckpt.resume(resume)
+            seen = [batch for _, batch in ckpt.batches(first, 3)] + [None for _ in ckpt.steps(6)]
+            return seen + [batch for _, batch in ckpt.batches(first if same else list(range(10, 20)), 8)]
+
+    assert job() == [0, 1, 2, None, None, None, *([3, 4] if same else [10, 11])]
+    assert job(5) == [None, *([3, 4] if same else [10, 11])]

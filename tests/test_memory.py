@@ -2,7 +2,6 @@ import gc
 import os
 from pathlib import Path
 
-import msgspec
 import psutil
 import pytest
 import torch
@@ -11,12 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 import streamckpt
 from bench.peak import peak_growth
 from streamckpt import Checkpointer
-from streamckpt.engine import memory
-from streamckpt.engine.plan import Held, Holdings, make_plan
-from streamckpt.engine.tally import Tally
-from streamckpt.format.boxes import Box
-from streamckpt.format.entries import Tensor
-from streamckpt.format.records import Attempt, Chunk, DataFile, Piece, Receipt
+from streamckpt.engine import machine
 from tests.support.ranks import passes_on_ranks
 
 
@@ -105,7 +99,7 @@ CGROUPS = {
 
 
 def _in_a_cgroup(folder):
-    memory.PROC = memory.CGROUPS = folder
+    machine.PROC = machine.CGROUPS = folder
     own = {"a": torch.zeros(10_000_000, dtype=torch.uint8)}
     streamckpt.save(folder / "once", own)
     with pytest.raises(streamckpt.HostMemoryError, match="needs 20.0 MB of memory, but cgroup .* has 15.0 MB free"):
@@ -120,27 +114,3 @@ def test_the_ranks_in_a_cgroup_are_counted_together(tmp_path, version):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     passes_on_ranks(2, _in_a_cgroup, tmp_path)
-
-
-def _commit_from(ranks, peaks):
-    held = [
-        Held(Tensor(path=(f"t{n}",), dtype="uint8", shape=(ranks, 4), scope="sharded"), 0, ranks) for n in range(100)
-    ]
-    boxes = [Box((rank, 0), (1, 4)) for rank in range(ranks)]
-    catalog = make_plan(Holdings([held], [0] * ranks, [[(box,)] for box in boxes]), 0).catalog
-    file = DataFile("step-00000001/000001-000001/rank-00000.a.data", 500)
-    with peak_growth(peaks, "commit"):
-        tally = Tally(catalog, ranks, Attempt(1, 1, 1))
-        for rank, box in enumerate(boxes):
-            if rank == ranks - 1:
-                with pytest.raises(streamckpt.LayoutError, match="1023 of the 1024 parts of t0"):
-                    tally.meta()
-            pieces = [Piece(index, box, 4 * index) for index in range(100)]
-            tally.add(rank, Receipt([file], [Chunk(400, "", 0, 0, 407)], pieces), "0" * 32, 0)
-        return len(msgspec.json.encode(tally.meta()))
-
-
-def test_a_commit_from_1024_receipts_needs_little_memory_and_a_small_meta_file():
-    peaks = {}
-    assert _commit_from(1024, peaks) < 100_000
-    assert peaks["commit"] < 5e6

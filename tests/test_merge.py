@@ -262,3 +262,23 @@ def test_a_merge_needs_a_window_and_not_the_tensor(run, tmp_path):
     assert passes_on_ranks(0, _peak, run, tmp_path / "one", "streamckpt")[0] < 256 << 20  # Half of the one tensor.
     assert passes_on_ranks(0, _peak, tmp_path / "one", tmp_path / "out", "safetensors")[0] < 256 << 20
     assert torch.equal(read_folder(tmp_path / "out")["wide"].view(-1), torch.arange(1 << 27, dtype=torch.int32))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_cast_leaves_the_scales_of_a_quantized_tensor_alone(tmp_path):
+    scales, points = torch.tensor([0.123456789, 0.3]).double(), torch.tensor([0, 1])
+    quantized = torch.quantize_per_channel(counting(2, 3), scales, points, 0, torch.qint8)
+    streamckpt.save(tmp_path / "run", {"weight": quantized})
+    streamckpt.merge(tmp_path / "run", tmp_path / "out", format="streamckpt", dtype="bfloat16")
+    assert_same(streamckpt.load(tmp_path / "out").state["weight"].dequantize(), quantized.dequantize())
+
+
+def test_a_model_does_not_join_an_earlier_adapter(tmp_path):
+    streamckpt.save(tmp_path / "run", {"model": nn.Linear(2, 2)})
+    (out := tmp_path / "out").mkdir()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (out / name).write_text("{}")
+    with pytest.raises(streamckpt.CheckpointExistsError, match="adapter_model"):
+        streamckpt.merge(tmp_path / "run", out)
+    streamckpt.merge(tmp_path / "run", out, overwrite=True)
+    assert os.listdir(out) == ["model.safetensors"]

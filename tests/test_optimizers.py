@@ -325,3 +325,15 @@ def test_state_of_any_shape_is_cast_with_its_parameter(run, tmp_path, kind):
         streamckpt.load(url, live, cast=cast)
         found = {(key == "step", value.dtype) for own in live["optim"].state.values() for key, value in own.items()}
         assert found == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("key", ["wrapped", "params", "other_state"])
+def test_a_key_that_would_be_taken_for_one_of_ours_is_refused(run, key):
+    class Outer(optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | {key: 1}
+
+    outer = Outer([torch.zeros(1)])
+    outer.inner = optim.SGD([torch.zeros(1)])
+    with pytest.raises(streamckpt.UnsupportedValueError, match=f"optim: .*'{key}', which is reserved"):
+        streamckpt.save(run, {"optim": outer})

@@ -13,6 +13,7 @@ from streamckpt.engine import pruning
 from tests.support import s3server
 from tests.support.compare import assert_same, counting
 from tests.support.faults import disk_full, flip, intercept, stalled_writer
+from tests.support.formats import make_newer
 from tests.support.ranks import passes_on_ranks
 from tests.support.runs import files, prune, put, steps
 
@@ -200,7 +201,7 @@ def test_what_cannot_be_read_is_not_deleted(run):
         assert train(run, [3], keep=1) == [3]
     flip(run / "step-00000001/meta.json", 100)
     assert streamckpt.verify(run, 1).step == 1
-    flip(run / "step-00000001/meta.json", len('{"format":'), 2)
+    make_newer(run / "step-00000001/meta.json")
     with pytest.warns(CheckpointWarning) as caught:
         assert train(run, [4], keep=1) == [3, 4]
     assert "is too new" in str(caught[0].message)

@@ -49,7 +49,7 @@ def test_a_cut_download_is_retried_and_reads_are_merged(s3_server, s3_run):
 
     with proxy(s3_server, decide) as options:
         assert_same(streamckpt.load(s3_run, storage_options=options).state, large())
-    assert len(set(ranges)) == 6  # For 36 chunks.
+    assert len(set(ranges)) == 5  # For 36 chunks.
 
 
 def test_parts_are_sent_in_parallel(s3_server, s3_run):

@@ -20,10 +20,9 @@ from bench.soak import soak
 from streamckpt import Checkpointer, CheckpointWarning
 from streamckpt.job import predecessor
 from streamckpt.state import staging
-from streamckpt.storage import Storage
 from tests.support import models, sidecars
 from tests.support.compare import assert_same, counting
-from tests.support.faults import flip
+from tests.support.faults import data_reads, flip
 from tests.support.ranks import on_ranks, passes_on_ranks
 from tests.support.runs import files, noise, steps
 from tests.support.sidecars import until
@@ -155,19 +154,6 @@ def test_torchrun_tears_the_job_down_and_the_sidecar_that_it_started_commits(run
         assert_same(streamckpt.load(url, step=7).state["a"], torch.arange(1 << 20))
 
 
-@contextlib.contextmanager
-def tensor_bytes_read():
-    sizes, read = [], Storage.read
-
-    async def counted(self, key, start, stop):
-        sizes.extend([stop - start] * key.endswith(".data"))
-        return await read(self, key, start, stop)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Storage, "read", counted)
-        yield sizes
-
-
 def _training(url, nodes, killed_at):
     state = models.build("fsdp2", init=0 if killed_at or url is None else 1)
     if url is None:
@@ -176,7 +162,7 @@ def _training(url, nodes, killed_at):
     logging.getLogger("streamckpt").setLevel(logging.INFO)
     # Only a restart that has said that it waits opens the gate.
     logging.getLogger("streamckpt").addFilter(lambda line: "waiting" in line.msg and [n.let_go() for n in nodes])
-    with tensor_bytes_read() as sizes, Checkpointer(url, state, every=2, daemon=node_of(nodes).socket) as ckpt:
+    with data_reads() as sizes, Checkpointer(url, state, every=2, daemon=node_of(nodes).socket) as ckpt:
         seen = []
         for step in ckpt.steps(6):
             seen.append(step)
@@ -207,7 +193,7 @@ def test_a_restart_waits_for_the_save_in_flight_and_reads_it_from_memory(disk_or
 def _sharded(url, socket, dim, saving):
     whole = counting(2048, 1024)
     shard = distribute_tensor(whole * saving, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(dim)])
-    with tensor_bytes_read() as sizes, Checkpointer(url, {"a": shard}, daemon=socket[dist.get_rank()]) as ckpt:
+    with data_reads() as sizes, Checkpointer(url, {"a": shard}, daemon=socket[dist.get_rank()]) as ckpt:
         ckpt.save(1) if saving else ckpt.resume()
     assert_same(shard.full_tensor(), whole)
     return sum(sizes)
@@ -232,7 +218,7 @@ def test_memory_that_does_not_match_the_commit_is_not_used(disk_or_s3, sidecar):
         memory.seek(5 << 20)
         memory.write(b"wrong")
     with (
-        tensor_bytes_read() as sizes,
+        data_reads() as sizes,
         Checkpointer(disk_or_s3, state := {"a": noise(2)}, daemon=sidecar.socket) as ckpt,
     ):
         assert ckpt.resume() == 1

@@ -86,7 +86,7 @@ def test_nonsense_gets_an_error_and_harms_no_other_client(disk_or_s3, sidecar, t
             assert reason in refusal_of(sidecar.socket, data)
         for spans, marks, make, reason in ARENAS:
             with opened(sidecar.socket, tmp_path / "other") as link:
-                link.tell(messages.Adopt(Stream([], spans, marks), Catalog([], [], [])), make())
+                link.tell(messages.Adopt(Stream([], [], spans, marks), Catalog([], [], [])), make())
                 with pytest.raises(streamckpt.CheckpointError, match=f"In the sidecar: .*{reason}"):
                     link.ask(messages.Inquire(), messages.Report)
         with socket.socket(socket.AF_UNIX) as stalled:

@@ -41,10 +41,10 @@ def late_copies(monkeypatch):
     waited, deferred = threading.Event(), []
     complete, finish = staging._complete, staging.Stager.finish
 
-    def slow(late, *rest):
-        deferred.extend(source.data_ptr() for _, source in late)
+    def slow(late, events, keep_alive, then):
+        deferred.extend(source.data_ptr() for _, source in keep_alive[1][None])
         assert waited.wait(60)
-        complete(late, *rest)
+        complete(late, events, keep_alive, then)
 
     def finishing(self):
         if self._staged is not None:

@@ -1,18 +1,22 @@
 """One contract for all backends, and the paths that users type."""
 
 import asyncio
+import contextlib
 import errno
+import fcntl
 import gc
 import os
 import sys
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 
 import streamckpt
 from streamckpt.engine.runtime import Runtime
+from streamckpt.storage import direct
 from tests.support import mockfs
 from tests.support.compare import assert_same, counting
 
@@ -230,3 +234,43 @@ def test_a_run_that_cannot_be_listed_is_refused_on_entry(run, monkeypatch):
     monkeypatch.setattr(mockfs.MockStore, "ls", lambda *_, **__: [])
     with pytest.raises(streamckpt.StorageError, match="does not list"):
         streamckpt.save(f"{mockfs.PROTOCOL}://{run}", {})
+
+
+def _pieces(data, sizes):
+    ends = np.cumsum(sizes)
+    return [data[end - size : end].data for size, end in zip(sizes, ends, strict=True)]
+
+
+@pytest.mark.parametrize("trouble", [None, "no direct flag", "refused write", "short writes"])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_blocks_of_any_size_reach_the_disk_past_the_cache_or_through_it(tmp_path, monkeypatch, aligned, trouble):
+    sizes = [5, (1 << 20) + 3, 0, 5 << 20, 4091, (4 << 20) + 4093, 77]
+    data = direct._aligned(sum(sizes) + 1)[not aligned :][: sum(sizes)]
+    data[:] = np.random.default_rng(0).integers(256, size=len(data))
+    writev, flags = os.writev, []
+
+    def troubled(descriptor, parts):
+        flags.append(bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT))
+        if trouble == "refused write" and len(flags) > 1 and flags[-1]:
+            raise OSError(errno.EINVAL, "another alignment")
+        return writev(descriptor, [parts[0][: (1 << 20) + 4096 * flags[-1]]] if trouble == "short writes" else parts)
+
+    monkeypatch.setattr(os, "writev", troubled)
+    monkeypatch.setattr(direct, "_is_on_disk", lambda _: trouble != "no direct flag")
+    (path := tmp_path / "file").touch()
+    with contextlib.closing(direct.Appender(str(path))) as file:
+        for block in _pieces(data, sizes):
+            file.write(block)
+        file.sync()
+    assert path.read_bytes() == data.tobytes() and not flags[-1]
+    for start, stop in [
+        (0, len(data)),
+        (4097, 3 << 20),
+        (8 << 20, 99 << 20),
+        (len(data), 99 << 20),
+        (50 << 20, 60 << 20),
+    ]:
+        assert bytes(direct.read_range(str(path), start, stop, True)) == data[start:stop].tobytes()
+    if trouble != "no direct flag" and not any(flags):
+        pytest.skip("this file system has no direct writes")
+    assert any(flags) == (trouble != "no direct flag")

@@ -215,7 +215,7 @@ def test_only_the_named_entries_are_read(run):
     streamckpt.save(run, {"a": counting(1 << 20), "b": counting(1 << 19), "c": counting(1 << 20)}, compression="none")
     with data_reads() as sizes:
         streamckpt.load(run, {"b": torch.zeros(1 << 19)})
-    assert len(sizes) == 1 and 2 << 20 < sizes[0] < (2 << 20) + 100
+    assert sizes == [2 << 20]
 
 
 def test_a_large_state_goes_into_several_files(run, monkeypatch):

@@ -120,7 +120,7 @@ def test_any_tree_comes_back(tree):
         '{"numpy.dtype":"O"}',
         '{"bytes":"!"}',
         "[" * 5000,
-        '{"torch.dtype":"load"}',
+        '{"torch.dtype":[1]}',
     ],
     ids=lambda text: text[:20],
 )

@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from streamckpt.engine import machine
 from streamckpt.format.errors import UsageError
 
 _libc = ctypes.CDLL(None)
@@ -30,7 +31,7 @@ class Limits:
 
 
 def default_threads() -> int:
-    return max(1, min(16, len(os.sched_getaffinity(0)) // 2))
+    return max(1, min(16, machine.cores() // 2))
 
 
 def default_retain_memory() -> int:

@@ -114,8 +114,9 @@ class Rank:
             raise DaemonError("The save is not one of this connection's job and rank.")
         self.cancel()
         arena, layout = self._adopted
-        task = replace(task, stream=layout.stream, threads=min(self._shared.threads, _BATCHES_IN_FLIGHT))
-        whole, snapshot = replace(whole, catalog=layout.catalog), Staged(arena, message.generation, lent=True)
+        task = replace(task, stream=layout.stream)
+        whole = replace(whole, catalog=layout.catalog)
+        snapshot = Staged(arena, message.generation, lambda: min(self._shared.threads, _BATCHES_IN_FLIGHT), lent=True)
         save = _Save(task.attempt, message.generation)
         troubles: list[tuple[str, str]] = []
 

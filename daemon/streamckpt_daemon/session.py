@@ -44,7 +44,7 @@ class Session(threading.Thread):
             self._connection.send(message, descriptors or ())
 
     def welcome(self) -> None:
-        self.send(messages.Welcome(os.getpid(), self._host.leaving))
+        self.send(messages.Welcome(self._host.leaving))
 
     def dismiss(self) -> None:
         """What the client has sent is still served. If it sends more it gets an error, and saves by itself."""

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import typer
+
 
 def main() -> None:
+    from .app import run_app
+
+    run_app(commands(), "streamckpt")
+
+
+def commands() -> typer.Typer:
     from . import copy, demo, diff, doctor, import_, inspect, ls, merge, prune, verify
-    from .app import new_app, run_app
+    from .app import new_app
 
     app = new_app("Compressed background checkpoints for PyTorch.")
     for command in (
@@ -21,4 +29,4 @@ def main() -> None:
     ):
         app.command()(command)
     app.command("import")(import_.import_)
-    run_app(app, "streamckpt")
+    return app

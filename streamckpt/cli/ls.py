@@ -10,7 +10,7 @@ from ..engine.files import FAILED
 from ..engine.runtime import Runtime, each
 from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..format.records import Attempt
-from ..format.text import name_duration, name_size
+from ..format.text import gist, name_duration, name_size
 from ..listing import describe
 from ..storage import Storage
 from .common import Json, Options, Run, show, storage_options, table
@@ -75,7 +75,7 @@ def ls(url: Run, option: Options = None, as_json: Json = False) -> None:
         {
             "step": bad.step,
             "state": "damaged" if isinstance(bad.error, CorruptCheckpointError) else "too new",
-            "error": str(bad.error).partition("\n")[0],
+            "error": gist(bad.error),
         }
         for bad in sorted(listing.unreadable, key=lambda bad: bad.step)
     ]

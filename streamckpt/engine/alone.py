@@ -13,7 +13,6 @@ from ..storage import Storage
 from . import probe, run
 from .coordinator import CommitTask, commit
 from .plan import Plan
-from .runtime import thread_count
 from .writer import Snapshot, WriteTask, write
 
 
@@ -38,6 +37,6 @@ async def write_alone(
             "Choose another output, or pass overwrite=True (--overwrite)."
         )
     claim = await run.claim(out, listing, token, None)
-    attempt, threads = Attempt(claim.job, 1, step), thread_count(beside_training=False)
-    await write(out, pool, snapshot, WriteTask(attempt, token, 0, plan.stream, values, metrics, True, threads))
+    attempt = Attempt(claim.job, 1, step)
+    await write(out, pool, snapshot, WriteTask(attempt, token, 0, plan.stream, values, metrics, True))
     return await commit(out, CommitTask(attempt, token, None, 1, plan.catalog, claim.abandoned))

@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import threading
 import weakref
 
 import numpy as np
@@ -19,6 +20,8 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_POPULATE_WRITE = 23  # Since Linux 5.14.
+_FAULTED_AT_ONCE = 2 << 20  # The process cannot map or unmap anything meanwhile.
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _descriptors: set[int] = set()
@@ -108,6 +111,13 @@ class Arena:
         except OSError:
             pass
         raise UsageError("The descriptor is not that of an arena, which is a sealed memfd.")
+
+    def fault_in(self, unneeded: threading.Event) -> None:
+        """Gives it all its pages, where the system can. No byte changes."""
+        for at in range(0, len(self.memory), _FAULTED_AT_ONCE):
+            part = self.memory[at : at + _FAULTED_AT_ONCE]
+            if unneeded.is_set() or _libc.madvise(part.ctypes.data, len(part), _POPULATE_WRITE):
+                return
 
     @property
     def generation(self) -> int:

@@ -12,7 +12,7 @@ from ..format import codec
 from ..format.codec import Bytes
 from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..format.records import Chunk, DataFile
-from ..storage import Storage
+from ..storage import Block, Storage
 
 RANGE_SIZE = 8 << 20  # Neighbouring chunks are fetched in one request, up to this many bytes.
 
@@ -33,14 +33,14 @@ def neighbours(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         yield group
 
 
-def decode_in(data: bytes, base: int, chunk: Chunk) -> Bytes:
+def decode_in(data: Block, base: int, chunk: Chunk) -> Bytes:
     """`data` is its file from byte `base` on."""
     if chunk.offset - base + chunk.stored > len(data):
         raise CorruptCheckpointError("the file ends before it does")
     return codec.decode(np.frombuffer(data, np.uint8, chunk.stored, chunk.offset - base), chunk.size, chunk.checksum)
 
 
-async def read_checked(storage: Storage, pool: Executor, key: str, group: list[Chunk]) -> bytes:
+async def read_checked(storage: Storage, pool: Executor, key: str, group: list[Chunk]) -> Block:
     """The stored bytes of neighbouring chunks, once each has decoded to its checksum."""
 
     def check() -> None:
@@ -48,7 +48,7 @@ async def read_checked(storage: Storage, pool: Executor, key: str, group: list[C
             decode_in(data, group[0].offset, chunk)
 
     try:
-        data = await storage.read(key, group[0].offset, group[-1].offset + group[-1].stored)
+        data = await storage.read_block(key, group[0].offset, group[-1].offset + group[-1].stored)
     except CheckpointNotFoundError:
         raise CorruptCheckpointError("it is missing") from None
     await asyncio.get_running_loop().run_in_executor(pool, check)

@@ -24,9 +24,8 @@ from ..format.errors import (
 from ..format.records import MAX_META_BYTES, Attempt, Gap, MetaHead, receipt_name
 from ..format.text import name_ranks, name_size, printable
 from ..storage import Storage
-from . import incremental
 from .chunks import is_whole
-from .files import META, attempt_key, join, read_meta_head, read_receipt
+from .files import META, attempt_key, is_committed, join, read_meta_head, skim_receipt
 from .pruning import Pruner
 from .retention import Retention
 from .run import check_claim, superseded
@@ -95,7 +94,7 @@ async def _collect(storage: Storage, task: CommitTask, is_ours: Callable[[], boo
 
     async def take(rank: int) -> None:
         try:
-            opened, receipt = await read_receipt(storage, attempt_key(attempt, receipt_name(rank)))
+            opened, receipt = await skim_receipt(storage, attempt_key(attempt, receipt_name(rank)))
         except CorruptCheckpointError:
             rereads[rank] -= 1
             if not rereads[rank]:
@@ -124,7 +123,7 @@ async def _collect(storage: Storage, task: CommitTask, is_ours: Callable[[], boo
 async def _check_references(storage: Storage, task: CommitTask, tally: Tally) -> None:
     """While the parent's meta.json is there, no prune takes these files. After that, the receipts protect them."""
     whole = await each(lambda file: is_whole(storage, file.name, file), tally.references)
-    if not (task.parent and all(whole) and await incremental.exists(storage, task.parent)):
+    if not (task.parent and all(whole) and await is_committed(storage, task.parent)):
         await check_claim(storage, task.attempt.job)
         raise CheckpointNotFoundError(
             f"Step {task.attempt.step} was not committed: the checkpoint that it refers to was deleted meanwhile.\n"
@@ -178,6 +177,6 @@ async def tidy(
 
 async def _retract_if_swept(storage: Storage, task: CommitTask) -> bool:
     swept = not set(await storage.list(task.attempt.path)).issuperset(map(receipt_name, range(task.world_size)))
-    if swept and await incremental.exists(storage, task.attempt):
+    if swept and await is_committed(storage, task.attempt):
         await storage.delete(join(task.attempt.step_folder, META), durably=True)
     return swept

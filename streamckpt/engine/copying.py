@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..format.errors import CheckpointExistsError, UsageError
 from ..format.records import Attempt, Chunk, DataFile, MetaHead, ReceiptHead
-from ..storage import Storage
+from ..storage import Block, Storage
 from . import probe, run
 from .chunks import neighbours, read_checked
 from .coordinator import CommitTask, commit
@@ -69,13 +69,13 @@ async def _copy_rank(
         files[-1].append(chunk)
         placed.append(replace(chunk, file=len(files) - 1, offset=offset))
 
-    async def checked(storage: Storage, key: str, group: list[Chunk]) -> bytes:
+    async def checked(storage: Storage, key: str, group: list[Chunk]) -> Block:
         with blaming(storage, key):
             data = await read_checked(storage, pool, key, group)
         advance(sum(chunk.size for chunk in group))
         return data
 
-    async def blocks(chunks: list[Chunk]) -> AsyncGenerator[bytes, None]:
+    async def blocks(chunks: list[Chunk]) -> AsyncGenerator[Block, None]:
         for group in neighbours(chunks):
             yield await checked(reader.storage, reader.data_key(receipt.files[group[0].file].name), group)
 

@@ -7,8 +7,19 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from ..format.envelope import MAX_HEAD_BYTES, Opened, open_body, open_head
-from ..format.errors import CorruptCheckpointError, FormatVersionError, LayoutError
-from ..format.records import MAX_META_BYTES, MAX_RECEIPT_BYTES, Attempt, Claim, Meta, MetaHead, Receipt, ReceiptHead
+from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError, LayoutError
+from ..format.records import (
+    MAX_META_BYTES,
+    MAX_RECEIPT_BYTES,
+    Attempt,
+    Claim,
+    Meta,
+    MetaHead,
+    Receipt,
+    ReceiptHead,
+    TextReceipt,
+)
+from ..format.text import gist
 from ..storage import Storage
 
 H = TypeVar("H")
@@ -31,7 +42,7 @@ def blaming(storage: Storage, key: str) -> Iterator[None]:
     try:
         yield
     except (CorruptCheckpointError, LayoutError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = gist(error).rstrip(".")
         raise CorruptCheckpointError(f"{storage.show(key)} is damaged: {reason}.\n{DAMAGE_ADVICE}") from None
     except FormatVersionError as error:
         raise FormatVersionError(f"{storage.show(key)} is too new: {error}.\nUpgrade streamckpt.") from None
@@ -74,3 +85,13 @@ async def read_receipt_head(storage: Storage, key: str) -> Opened[ReceiptHead]:
 
 async def read_receipt(storage: Storage, key: str) -> tuple[Opened[ReceiptHead], Receipt]:
     return await _read(storage, key, ReceiptHead, Receipt, MAX_RECEIPT_BYTES)
+
+
+async def skim_receipt(storage: Storage, key: str) -> tuple[Opened[ReceiptHead], TextReceipt]:
+    return await _read(storage, key, ReceiptHead, TextReceipt, MAX_RECEIPT_BYTES)
+
+
+async def is_committed(storage: Storage, attempt: Attempt) -> bool:
+    with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
+        return (await read_meta_head(storage, attempt.step_folder)).head.attempt == attempt
+    return False

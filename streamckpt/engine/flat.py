@@ -17,6 +17,7 @@ from ..format.boxes import Box, Shape
 from ..format.codec import Bytes
 from ..format.dtypes import ITEM_SIZE, carrier
 from .reader import Reader, Want
+from .runtime import thread_count
 
 # Each window reads one more chunk of every shard that it crosses, so it must be much larger than a chunk.
 _WINDOW = 64 << 20
@@ -62,6 +63,9 @@ class Flat:
 
     def is_current(self) -> bool:
         return True  # A committed checkpoint does not change.
+
+    def threads(self) -> int:
+        return thread_count(beside_training=False)
 
     async def _read(self, start: int, stop: int) -> Bytes:
         window, wants, at = np.empty(stop - start, np.uint8), [], 0

@@ -12,7 +12,7 @@ from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..format.records import Attempt, Chunk, Receipt, receipt_name
 from ..storage import Storage
 from .chunks import is_whole, neighbours, read_checked
-from .files import attempt_key, read_meta_head, read_receipt
+from .files import attempt_key, is_committed, read_receipt
 from .runtime import each
 
 # A file that is mostly dead is let go: what is still needed of it is written once more, to a file of its own.
@@ -25,15 +25,9 @@ class Base(Struct, frozen=True):
     trusted: bool  # Whether this job wrote it or restored all of it. If not, a chunk is read before it is referenced.
 
 
-async def exists(storage: Storage, attempt: Attempt) -> bool:
-    with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
-        return (await read_meta_head(storage, attempt.step_folder)).head.attempt == attempt
-    return False
-
-
 async def receipt_of(storage: Storage, base: Base, rank: int) -> Receipt | None:
     with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
-        if await exists(storage, base.attempt):
+        if await is_committed(storage, base.attempt):
             opened, receipt = await read_receipt(storage, attempt_key(base.attempt, receipt_name(rank)))
             receipt.check_files()
             if opened.head.attempt == base.attempt:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..format.errors import HostMemoryError
 from ..format.text import name_size
+from . import machine
 
-PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # The limit, the usage, and the prefix in memory.stat of the page cache that can be given back.
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -20,23 +20,14 @@ def _fields(path: Path) -> dict[str, int]:
     return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
-def _cgroups() -> Iterator[tuple[Path, tuple[str, str, str]]]:
-    for line in (PROC / "self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            root, files = (CGROUPS / "memory", _V1) if controllers else (CGROUPS, _V2)
-            inner = Path(path.lstrip("/"))
-            # An ancestor's limit binds too, and a container sees its own cgroup at the root.
-            yield from ((root / folder, files) for folder in (inner, *inner.parents))
-
-
 def headroom() -> dict[str, int]:
     """The free bytes of each pool that this process draws on, under names that its neighbours share."""
     host, pools = socket.gethostname(), {}
     with contextlib.suppress(OSError, KeyError, ValueError):
-        pools[f"host {host}"] = _fields(PROC / "meminfo")["MemAvailable"] * 1024
+        pools[f"host {host}"] = _fields(machine.PROC / "meminfo")["MemAvailable"] * 1024
     with contextlib.suppress(OSError, ValueError):
-        for folder, (limit, usage, prefix) in _cgroups():
+        for folder, unified in machine.cgroups("memory"):
+            limit, usage, prefix = _V2 if unified else _V1
             with contextlib.suppress(OSError, ValueError):  # No such level here, or its limit is "max".
                 free = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stat = _fields(folder / "memory.stat")

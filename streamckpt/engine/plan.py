@@ -81,7 +81,20 @@ class _Replicas:
         return tuple(Shard(ranks[turn % len(ranks)], box) for boxes, ranks in self.groups.items() for box in boxes)
 
 
+class Agreed(NamedTuple):
+    """The part of a plan that is the same on all ranks."""
+
+    holdings: Holdings
+    catalog: Catalog
+    replicas: dict[int, _Replicas]  # By the index of each shared tensor.
+    indices: list[list[int]]  # By schema: the catalog's index of each of its entries.
+
+
 def make_plan(holdings: Holdings, rank: int) -> Plan:
+    return lay_out(make_catalog(holdings), rank)
+
+
+def make_catalog(holdings: Holdings) -> Agreed:
     ranks_of: list[list[int]] = [[] for _ in holdings.schemas]
     for other, schema in enumerate(holdings.schema_of):
         ranks_of[schema].append(other)
@@ -111,9 +124,8 @@ def make_plan(holdings: Holdings, rank: int) -> Plan:
 
     shardings = _assign(entries, replicas, len(holdings.schema_of))
     position = {entry: index for index, entry in enumerate(uses)}
-    held = holdings.schemas[holdings.schema_of[rank]]
-    indices = [position[item.entry] for item in held]
-    return _lay_out(Catalog(entries, rank_sets, shardings), replicas, held, indices, holdings.tables[rank], rank)
+    indices = [[position[item.entry] for item in held] for held in holdings.schemas]
+    return Agreed(holdings, Catalog(entries, rank_sets, shardings), replicas, indices)
 
 
 def _refuse_conflicts(uses: dict[Entry, list[tuple[int, int]]], ranks_of: list[list[int]]) -> None:
@@ -153,36 +165,40 @@ def _assign(entries: list[Entry], replicas: dict[int, _Replicas], world_size: in
     return list(shardings)
 
 
-def _lay_out(
-    catalog: Catalog,
-    replicas: dict[int, _Replicas],
-    held: list[Held],
-    indices: list[int],
-    table: list[Boxes],
-    rank: int,
-) -> Plan:
+def _size_class(entry: Tensor, box: Box) -> int:
+    """Those of class 0 have chunks of their own. Tiny ones, which all ranks may read, share theirs with no shard."""
+    return 2 if entry.nbytes < _TINY else int(box.volume * ITEM_SIZE[entry.dtype] < CHUNK_SIZE)
+
+
+def lay_out(agreed: Agreed, rank: int) -> Plan:
+    holdings, catalog, replicas, schema = *agreed[:3], agreed.holdings.schema_of[rank]
+    held, indices, table = holdings.schemas[schema], agreed.indices[schema], holdings.tables[rank]
     tensors = {at: entry for at, index in enumerate(indices) if isinstance(entry := catalog.entries[index], Tensor)}
     writes = [any(shard.rank == rank for shard in shards) for shards in catalog.shardings]
     # Wider elements go first, so that all are aligned with no padding. Like goes with like, which compresses better.
+    # Equal boxes lie together, since a rank that loads on another sharding needs all of them or none.
     parts = sorted(
-        (-ITEM_SIZE[entry.dtype], entry.dtype, box.volume * ITEM_SIZE[entry.dtype] < CHUNK_SIZE, entry.role, at, part)
+        (-ITEM_SIZE[entry.dtype], entry.dtype, _size_class(entry, box), entry.role, held[at].boxes, part, at)
         for at, entry in tensors.items()
         if entry.sharding is None or writes[entry.sharding]
         for part, box in enumerate(table[held[at].boxes])
     )
-    stream, copies, end, packing = Stream([], [], []), [], 0, None
-    for _, dtype, small, role, at, part in parts:
-        entry, box = tensors[at], table[held[at].boxes][part]
+    stream, copies, end, packing = Stream([], [], [], []), [], 0, None
+    numbers: dict[tuple[int, int], int] = {}
+    for _, dtype, small, role, row, part, at in parts:
+        entry, box = tensors[at], table[row][part]
         size = box.volume * ITEM_SIZE[dtype]
-        stream.pieces.append(Piece(indices[at], box, end))
+        if (number := numbers.setdefault((row, part), len(numbers))) == len(stream.boxes):
+            stream.boxes.append(box)
+        stream.pieces.append(Piece(indices[at], number))
         copies.append(Copy(at, part, end))
         if not entry.shared:
             stream.marks.append(Mark(indices[at], 0, end, size))
-        if small and packing == (dtype, role) and stream.spans[-1].size + size <= CHUNK_SIZE:
+        if small and packing == (dtype, small, role) and stream.spans[-1].size + size <= CHUNK_SIZE:
             stream.spans[-1].size += size
         else:
             stream.spans.append(Span(end, size, word_size(dtype)))
-        end, packing = end + size, (dtype, role) if small else None
+        end, packing = end + size, (dtype, small, role)
 
     samples = []
     for at, entry in tensors.items():

@@ -22,7 +22,7 @@ from ..format.errors import (
     StorageAccessError,
     UsageError,
 )
-from ..format.records import Attempt, attempt_of
+from ..format.records import DATA_NAME, Attempt, attempt_of
 from ..storage import Storage, final_name
 from . import probe
 from .files import FAILED, META, attempt_key, join, read_meta, read_meta_head, read_receipt
@@ -31,7 +31,7 @@ from .run import JOBS, Commit, Listing, check_claim, claim_key, claims_in, list_
 from .runtime import each
 
 _RECEIPT = re.compile(r"rank-[0-9]{5,7}\.json")
-_OURS = re.compile(rf"{_RECEIPT.pattern}|rank-[0-9]{{5,7}}\.[0-9a-f]{{8}}-[0-9]+\.data|{re.escape(FAILED)}")
+_OURS = re.compile(rf"{_RECEIPT.pattern}|{DATA_NAME}|{re.escape(FAILED)}")
 
 
 @dataclass

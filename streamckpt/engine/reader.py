@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -14,18 +15,18 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from ..format import codec
-from ..format.boxes import Box
+from ..format.boxes import MAX_DIMS, Box
 from ..format.dtypes import ITEM_SIZE, carrier
-from ..format.entries import Shard, Tensor, Value
+from ..format.entries import Catalog, Shard, Tensor, Value
 from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..format.names import show
-from ..format.records import Chunk, DataFile, Meta, MetaHead, Piece, Receipt, receipt_name
+from ..format.records import Chunk, DataFile, Meta, MetaHead, Receipt, kinds_of, receipt_name
 from ..format.text import some
-from ..storage import Storage
+from ..storage import Block, Storage
 from .arena import Descriptor
 from .chunks import continues, decode_in, is_whole
 from .files import DAMAGE_ADVICE, META, blaming, join, read_meta, read_receipt
-from .runtime import each, thread_count
+from .runtime import each
 
 _RANGES_IN_FLIGHT = 6
 _INCREMENTAL_ADVICE = "An incremental checkpoint needs the rest of its run. Take one out with `streamckpt copy`."
@@ -44,14 +45,20 @@ class Want(NamedTuple):
 class _Source:
     """One rank's receipt, indexed."""
 
-    def __init__(self, receipt: Receipt) -> None:
+    def __init__(self, receipt: Receipt, catalog: Catalog) -> None:
+        receipt.check(catalog, kinds_of(receipt.pieces, catalog))
         self.receipt = receipt
         self.starts = [0, *itertools.accumulate(chunk.size for chunk in receipt.chunks)]
-        self.pieces = {(piece.entry, piece.box): piece for piece in receipt.pieces}
+        self.pieces: dict[tuple[int, Box], int] = {}  # Where each starts.
+        volumes, start = [math.prod(box.size[:MAX_DIMS]) for box in receipt.boxes], 0
+        for piece in receipt.pieces:
+            self.pieces[piece.entry, receipt.boxes[piece.box]] = start
+            start += volumes[piece.box] * ITEM_SIZE[catalog.entries[piece.entry].dtype]  # type: ignore[union-attr]
 
 
 class _Use(NamedTuple):
-    piece: Piece
+    stored: Box
+    start: int  # Of that box, in the stream.
     tensor: Tensor
     wanted: Box
     sink: Sink
@@ -95,8 +102,7 @@ class Reader:
             with blaming(self.storage, key):
                 if opened.checksum != self.meta.receipts[rank]:
                     raise CorruptCheckpointError(f"it is not the receipt that {META} names")
-                receipt.check(self.catalog)
-            self._sources[rank] = _Source(receipt)
+                self._sources[rank] = _Source(receipt, self.catalog)
         return self._sources[rank]
 
     async def receipt(self, rank: int) -> Receipt:
@@ -143,12 +149,12 @@ class Reader:
         uses: dict[int, list[_Use]] = defaultdict(list)
         with blaming(self.storage, self._receipt_key(rank)):
             for want, tensor, stored, wanted in needs:
-                piece = source.pieces.get((want.entry, stored))
-                if piece is None:
+                begins = source.pieces.get((want.entry, stored))
+                if begins is None:
                     raise CorruptCheckpointError(f"it lacks its part of {show(tensor.path)}")
-                use = _Use(piece, tensor, wanted, want.sink)
-                first, stop = (piece.start + at * ITEM_SIZE[tensor.dtype] for at in wanted.span_in(stored))
-                solid = stop - first == wanted.volume * ITEM_SIZE[tensor.dtype]
+                use, item = _Use(stored, begins, tensor, wanted, want.sink), ITEM_SIZE[tensor.dtype]
+                low, high = (0, stored.volume) if wanted == stored else wanted.span_in(stored)
+                first, stop, solid = begins + low * item, begins + high * item, high - low == wanted.volume
                 for index in range(bisect.bisect(source.starts, first) - 1, bisect.bisect_left(source.starts, stop)):
                     start, size = source.starts[index], source.receipt.chunks[index].size
                     if solid or any(box.intersect(wanted) is not None for box, _ in _boxes_in(use, start, size)):
@@ -170,15 +176,12 @@ class Reader:
 
     async def read(self, ranges: list[Range], pool: Executor, advance: Callable[[int], None] | None = None) -> None:
         """Hands the sinks their boxes, each only after its chunk's checksum has matched."""
-        cores = asyncio.Semaphore(thread_count(beside_training=False))
-
         loop = asyncio.get_running_loop()
 
         async def fetch(wanted: Range) -> None:
             left = wanted
             if wanted.rank in self.arenas:
-                async with cores:
-                    left = await loop.run_in_executor(pool, self._deliver_from_memory, wanted)
+                left = await loop.run_in_executor(pool, self._deliver_from_memory, wanted)
             if left.chunks:
                 await fetch_stored(left)
             self.from_memory += wanted.raw_bytes - left.raw_bytes
@@ -189,11 +192,10 @@ class Reader:
         async def fetch_stored(wanted: Range) -> None:
             (first, _, uses), last = wanted.chunks[0], wanted.chunks[-1][0]
             try:
-                data = await self.storage.read(wanted.key, first.offset, last.offset + last.stored)
+                data = await self.storage.read_block(wanted.key, first.offset, last.offset + last.stored)
             except CheckpointNotFoundError:
                 raise self._damage(wanted.key, uses, "the file is missing") from None
-            async with cores:
-                await loop.run_in_executor(pool, self._deliver, wanted, data)
+            await loop.run_in_executor(pool, self._deliver, wanted, data)
 
         await each(fetch, ranges, _RANGES_IN_FLIGHT)
 
@@ -208,7 +210,7 @@ class Reader:
                 missed.append((chunk, start, uses))
         return wanted._replace(chunks=missed)
 
-    def _deliver(self, wanted: Range, data: bytes) -> None:
+    def _deliver(self, wanted: Range, data: Block) -> None:
         for chunk, start, uses in wanted.chunks:
             try:
                 _hand_out(decode_in(data, wanted.chunks[0][0].offset, chunk), start, uses)
@@ -260,12 +262,11 @@ def _hand_out(raw: codec.Bytes, start: int, uses: list[_Use]) -> None:
 
 def _boxes_in(use: _Use, start: int, size: int) -> Iterator[tuple[Box, int]]:
     """The parts of a piece in the chunk that begins at `start`, each with its offset in that chunk."""
-    piece, item = use.piece, ITEM_SIZE[use.tensor.dtype]
-    first = max(start - piece.start, 0)
-    stop = min(start + size - piece.start, piece.box.volume * item)
+    item = ITEM_SIZE[use.tensor.dtype]
+    first, stop = max(start - use.start, 0), min(start + size - use.start, use.stored.volume * item)
     if first % item or stop % item:
         raise CorruptCheckpointError("a chunk ends inside an element")
-    at = piece.start + first - start
-    for box in piece.box.flat(first // item, stop // item):
+    at = use.start + first - start
+    for box in use.stored.flat(first // item, stop // item):
         yield box, at
         at += box.volume * item

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -12,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from ..format.errors import UsageError
 from ..storage import Storage, StorageOptions, Url, open_storage
+from . import machine
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,10 +21,7 @@ _MAX_THREADS = 4
 
 
 def thread_count(*, beside_training: bool) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    share = cores // max(1, int(neighbours)) if neighbours.isdecimal() else cores
-    return max(1, min(_MAX_THREADS, share - beside_training))
+    return max(1, min(_MAX_THREADS, machine.cores_a_rank() - beside_training))
 
 
 def check_timeout(timeout: float) -> float:
@@ -38,8 +35,11 @@ class Runtime:
 
     def __init__(self, url: Url, options: StorageOptions, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.storage = open_storage(url, options, check_timeout(timeout))
-        self.pool = ThreadPoolExecutor(_MAX_THREADS, "streamckpt-codec")
+        self.threads = machine.Threads()
+        self.pool = ThreadPoolExecutor(thread_count(beside_training=False), "streamckpt-codec", self.threads.enlist)
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(None, "streamckpt-file", self.threads.enlist))
+        self._loop.call_soon(self.threads.enlist)
         self._thread = threading.Thread(target=self._loop.run_forever, name="streamckpt-io", daemon=True)
         self._thread.start()
 
@@ -59,6 +59,7 @@ class Runtime:
             self.run(self.wind_down(self.storage))
             self.run(self._loop.shutdown_asyncgens())
         finally:
+            self.threads.release()
             self.pool.shutdown(cancel_futures=True)
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -101,10 +102,10 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: i
     return [results[index] for index in range(len(results))]
 
 
-async def polls(seconds: float) -> AsyncIterator[None]:
+async def polls(seconds: float, least_pause: float = 0.0) -> AsyncIterator[None]:
     """Ticks until the time is up: often at first, then about once a second."""
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < seconds:
-        await asyncio.sleep(min(0.005 + waited / 8, 1.0))
+        await asyncio.sleep(max(min(0.005 + waited / 8, 1.0), least_pause))
         yield

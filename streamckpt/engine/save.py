@@ -17,11 +17,10 @@ from ..format.errors import (
     CorruptCheckpointError,
     Failure,
 )
-from ..format.records import Attempt, MetaHead, Receipt, ReceiptHead, receipt_name
+from ..format.records import NO_RECEIPT, Attempt, MetaHead, ReceiptHead, receipt_name
 from ..storage import Storage, final_name
-from . import incremental
 from .coordinator import CommitTask, Trouble, commit, log_trouble, missing_receipts, tidy
-from .files import FAILED, attempt_key, read_meta_head, read_receipt, read_receipt_head
+from .files import FAILED, attempt_key, is_committed, read_meta_head, read_receipt, read_receipt_head
 from .run import check_claim, superseded
 from .runtime import each, polls
 from .writer import Snapshot, WriteTask, put_receipt, write
@@ -29,6 +28,7 @@ from .writer import Snapshot, WriteTask, put_receipt, write
 _LAST_WORD_SECONDS = 2.0
 _TIDY_SECONDS = 10.0
 _LOOK_EVERY = 2.0  # While writing, for another rank's failure.
+_POLLS_A_SECOND = 1000  # By all ranks together. S3 allows 5,500 reads a second under one prefix.
 
 
 async def save(
@@ -52,7 +52,7 @@ async def save(
         await asyncio.shield(asyncio.wrap_future(staged))
         if not (again and await _receipt_head(storage, task.attempt, task.rank)):
             try:
-                await _unless_failed(storage, task.attempt, write(storage, pool, snapshot, task))
+                await _unless_failed(storage, whole, write(storage, pool, snapshot, task))
             except CheckpointNotFoundError:
                 await check_claim(storage, task.attempt.job)  # A newer job sweeps away the files of an older one.
                 raise
@@ -62,7 +62,7 @@ async def save(
             await _remove_strays(storage, task.attempt, task.rank, void=False)
         if task.rank != 0:
             return await _follow(storage, whole)
-        if again and await incremental.exists(storage, task.attempt):
+        if again and await is_committed(storage, task.attempt):
             await tidy(storage, whole, on_trouble, snapshot.is_current, replaced=True)
             return await _follow(storage, whole)
         return await commit(storage, whole, snapshot.is_current, on_trouble)
@@ -80,7 +80,7 @@ async def give_up(storage: Storage, head: ReceiptHead, *, written: bool) -> None
     # Storage may be the very thing that failed, and the failure is also raised here and passed on by the trainer.
     with contextlib.suppress(Exception):
         async with asyncio.timeout(_LAST_WORD_SECONDS):
-            first = not written and await put_receipt(storage, head, Receipt())
+            first = not written and await put_receipt(storage, head, NO_RECEIPT)
             if (first and failure.rank == head.rank) or (written and head.rank == 0):
                 await storage.put(attempt_key(attempt, FAILED), msgspec.json.encode(failure))
         async with asyncio.timeout(_TIDY_SECONDS):
@@ -114,14 +114,14 @@ async def _failure(storage: Storage, attempt: Attempt) -> Failure | None:
     return None
 
 
-async def _unless_failed(storage: Storage, attempt: Attempt, work: Coroutine[Any, Any, None]) -> None:
+async def _unless_failed(storage: Storage, whole: CommitTask, work: Coroutine[Any, Any, None]) -> None:
     """Stops a long upload, and so aborts it, once another rank has failed."""
 
     async def look_out() -> Failure:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(max(_LOOK_EVERY, _least_pause(whole)))
             with contextlib.suppress(CheckpointError):
-                if failure := await _failure(storage, attempt):
+                if failure := await _failure(storage, whole.attempt):
                     return failure
 
     writing, looking = asyncio.create_task(work), asyncio.create_task(look_out())
@@ -137,10 +137,14 @@ async def _unless_failed(storage: Storage, attempt: Attempt, work: Coroutine[Any
         await asyncio.wait([writing, looking])
 
 
+def _least_pause(task: CommitTask) -> float:
+    return 2 * task.world_size / _POLLS_A_SECOND  # A look takes up to two requests.
+
+
 async def _follow(storage: Storage, task: CommitTask) -> MetaHead:
     attempt = task.attempt
     # Longer than the coordinator waits, so that its verdict is the one that counts.
-    async for _ in polls(2 * storage.timeout):
+    async for _ in polls(2 * storage.timeout, _least_pause(task)):
         with contextlib.suppress(CheckpointNotFoundError, CorruptCheckpointError):
             head = (await read_meta_head(storage, attempt.step_folder)).head
             if head.attempt == attempt:

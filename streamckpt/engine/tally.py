@@ -6,12 +6,14 @@ import logging
 
 from msgspec import Raw
 
+from ..format import codec
 from ..format.entries import Catalog, Entry, Tensor, Value
-from ..format.envelope import MAX_HEAD_BYTES
+from ..format.envelope import MAX_HEAD_BYTES, parse
 from ..format.errors import LayoutError, ReplicaMismatchError
 from ..format.names import show
-from ..format.records import MAX_INLINE_BYTES, Attempt, DataFile, Meta, Metrics, Receipt
-from ..format.text import printable
+from ..format.records import MAX_INLINE_BYTES, Attempt, DataFile, Digest, Meta, Metrics, TextReceipt
+from ..format.text import name_ranks, printable
+from .census import census_of
 
 log = logging.getLogger("streamckpt")
 
@@ -31,41 +33,35 @@ class Tally:
     """Folds in receipts one at a time, so that memory grows with entries plus ranks."""
 
     def __init__(self, catalog: Catalog, world_size: int, attempt: Attempt) -> None:
-        catalog.check(world_size)
+        self._census, self._world_size = census_of(catalog, world_size), world_size
         self._catalog, self._own = catalog, f"{attempt.path}/"
-        self._shards = [{(shard.rank, shard.box) for shard in shards} for shards in catalog.shardings]
         self._counts = [0] * len(catalog.entries)
         self._values: dict[int, bytes] = {}
         self._digests: dict[tuple[int, int], tuple[str, int]] = {}
+        self._digest_lists: set[str] = set()
         self._differing: set[int] = set()
         self._metrics: dict[str, tuple[int, Raw]] = {}
         self.checksums: dict[int, str] = {}
         self.references: set[DataFile] = set()
         self.raw_bytes = self.stored_bytes = self.referenced_bytes = 0
 
-    def add(self, rank: int, receipt: Receipt, checksum: str, size: int) -> None:
-        entries = self._catalog.entries
-        receipt.check(self._catalog)
-        for index, box in {(piece.entry, piece.box) for piece in receipt.pieces}:
-            entry = entries[index]
-            assert isinstance(entry, Tensor)
-            if entry.sharding is None:
-                self._counts[index] += box.size == entry.shape and self._catalog.holds(entry, rank)
-            else:
-                self._counts[index] += (rank, box) in self._shards[entry.sharding]
+    def add(self, rank: int, receipt: TextReceipt, checksum: str, size: int) -> None:
+        self._census.check(self._catalog, rank, receipt)
         for index, value in receipt.values.items():
             self._counts[index] += 1
             if self._values.setdefault(index, text := bytes(value)) != text:
                 self._differing.add(index)
-        for digest in receipt.digests:
+        name = codec.checksum(memoryview(receipt.digests))
+        for digest in () if name in self._digest_lists else parse(receipt.digests, list[Digest]):
             first, other = self._digests.setdefault((digest.entry, digest.leader), (digest.checksum, rank))
             if first != digest.checksum:
                 self._differ(digest.entry, *sorted((other, rank)))
+        self._digest_lists.add(name)
         for name, value in receipt.metrics.items():
             if name not in self._metrics or rank < self._metrics[name][0]:
                 self._metrics[name] = (rank, value.copy())
         self.checksums[rank] = checksum
-        self.raw_bytes += sum(chunk.size for chunk in receipt.chunks)
+        self.raw_bytes += sum([chunk.size for chunk in receipt.chunks])
         earlier = {number: file for number, file in enumerate(receipt.files) if not file.name.startswith(self._own)}
         self.stored_bytes += size + sum(file.size for file in receipt.files if file.name.startswith(self._own))
         if earlier:
@@ -80,12 +76,13 @@ class Tally:
 
     def meta(self) -> Meta:
         catalog = self._catalog
-        for entry, count in zip(catalog.entries, self._counts, strict=True):
-            expected = catalog.holder_count(entry) if isinstance(entry, Tensor | Value) else 0
-            if isinstance(entry, Tensor) and (entry.sharding is not None or not entry.nbytes):
-                expected = len(catalog.shards(entry, 0))
-            if count != expected:
-                raise LayoutError(f"The receipts hold {count} of the {expected} parts of {show(entry.path)}.")
+        if missing := set(range(self._world_size)) - self.checksums.keys():
+            raise LayoutError(f"There is no receipt of {name_ranks(missing)}.")
+        for index, entry in enumerate(catalog.entries):
+            if isinstance(entry, Value) and (count := self._counts[index]) != catalog.holder_count(entry):
+                raise LayoutError(
+                    f"{count} receipts hold {show(entry.path)}, which {catalog.holder_count(entry)} should."
+                )
         inline = {
             index: Raw(text)
             for index, text in sorted(self._values.items())

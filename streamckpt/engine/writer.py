@@ -6,8 +6,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -16,6 +15,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from ..format import codec
+from ..format.boxes import Box
 from ..format.codec import Bytes
 from ..format.envelope import seal
 from ..format.errors import CheckpointError, CheckpointExistsError, UsageError
@@ -28,6 +28,9 @@ from .runtime import each
 
 FILE_SIZE = 1 << 30  # Raw bytes in a data file.
 _BATCH_SIZE = 8 << 20  # Raw bytes in one trip to the pool, and in one write.
+_BATCHES_AHEAD = 3
+
+_Encoded = tuple[Bytes, list[tuple[int, str, int]]]  # A buffer, and each chunk's size, checksum and stored size.
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -51,6 +54,7 @@ S = TypeVar("S", Span, Mark)
 
 
 class Stream(Struct, frozen=True):
+    boxes: list[Box]
     pieces: list[Piece]
     spans: list[Span]
     marks: list[Mark]
@@ -76,7 +80,6 @@ class WriteTask(Struct, frozen=True):
     values: dict[int, Raw]
     metrics: Metrics
     compress: bool
-    threads: int
     base: incremental.Base | None = None
 
 
@@ -88,10 +91,14 @@ class Snapshot(Protocol):
     def is_current(self) -> bool:
         """Whether all that was fetched so far belongs to this snapshot."""
 
+    def threads(self) -> int:
+        """How many may work on it now."""
+
 
 class Staged(NamedTuple):
     arena: Arena
     generation: int
+    threads: Callable[[], int]
     lent: bool = False  # Whether this is the sidecar's view, which the trainer can recall.
 
     async def fetch(self, start: int, size: int) -> Bytes:
@@ -137,7 +144,7 @@ async def _write_data(
     moving: set[int] = set()
     previous = await incremental.receipt_of(storage, task.base, task.rank) if task.base else None
     if task.base and previous:
-        hashed = await _hash_all(pool, snapshot, spans, task.threads)
+        hashed = await _hash_all(pool, snapshot, spans)
         found, moving = await incremental.match(storage, pool, task.base, previous, hashed)
     chunks: dict[int, Chunk] = {}  # By where each starts.
     for moves in (False, True):  # What has not changed gets files of its own, which later saves can use whole.
@@ -155,7 +162,9 @@ async def _write_data(
     for marks in _groups(task.stream.marks, _BATCH_SIZE):
         raws = [await snapshot.fetch(mark.start, mark.size) for mark in marks]
         digests += await asyncio.get_running_loop().run_in_executor(pool, _digest, marks, raws)
-    return Receipt([*files, *earlier], ordered, task.stream.pieces, task.values, digests, task.metrics)
+    return Receipt(
+        [*files, *earlier], ordered, task.stream.boxes, task.stream.pieces, task.values, digests, task.metrics
+    )
 
 
 async def put_receipt(storage: Storage, head: ReceiptHead, receipt: Receipt) -> bool:
@@ -193,44 +202,59 @@ async def _encode_file(
 ) -> AsyncGenerator[memoryview, None]:
     """Yields the file's bytes and lists its chunks in `made`. The next batches are encoded while one is written."""
     made.clear()
-    loop, offset = asyncio.get_running_loop(), 0
-    batches = deque(_groups(spans, _BATCH_SIZE))
-    running: deque[asyncio.Future[tuple[memoryview, list[tuple[int, str, int]]]]] = deque()
+    spare: list[Bytes] = []  # New buffers would cost a page fault for every page.
+    encoded: asyncio.Queue[asyncio.Future[_Encoded]] = asyncio.Queue(_BATCHES_AHEAD)
+    batches, loop = list(_groups(spans, _BATCH_SIZE)), asyncio.get_running_loop()
+    running: set[asyncio.Future[_Encoded]] = set()
 
-    async def top_up() -> None:
-        while batches and len(running) < task.threads:
-            require_current(snapshot.is_current(), task.attempt)
-            batch = batches.popleft()
-            data = await snapshot.fetch(*_extent(batch))
-            running.append(loop.run_in_executor(pool, _encode_batch, data, batch, task.compress))
+    async def feed() -> None:
+        try:
+            for batch in batches:
+                while len(running) >= snapshot.threads():
+                    running.difference_update((await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0])
+                require_current(snapshot.is_current(), task.attempt)
+                data = await snapshot.fetch(*_extent(batch))
+                running.add(future := loop.run_in_executor(pool, _encode_batch, data, batch, spare, task.compress))
+                await encoded.put(future)
+        except Exception as error:
+            (future := loop.create_future()).set_exception(error)
+            await encoded.put(future)
 
+    feeder, offset = asyncio.create_task(feed()), 0
     try:
-        await top_up()
-        while running:
-            block, encoded = await running.popleft()
-            await top_up()
-            for size, checksum, stored in encoded:
+        for _ in batches:
+            buffer, chunks = await (await encoded.get())
+            first = offset
+            for size, checksum, stored in chunks:
                 made.append(Chunk(size, checksum, file, offset, stored))
                 offset += stored
-            yield block
+            yield buffer[: offset - first].data
+            spare += [buffer] if task.compress else []
     finally:
+        feeder.cancel()
         for future in running:
             future.cancel()
+        await asyncio.wait([feeder])
 
 
-def _encode_batch(data: Bytes, spans: list[Span], compress: bool) -> tuple[memoryview, list[tuple[int, str, int]]]:
-    out = np.empty(sum(span.size + codec.MAX_OVERHEAD for span in spans), np.uint8)
-    encoded, end = [], 0
-    for span in spans:
-        raw = data[span.start - spans[0].start :][: span.size]
+def _encode_batch(data: Bytes, spans: list[Span], spare: list[Bytes], compress: bool) -> _Encoded:
+    raws = [data[span.start - spans[0].start :][: span.size] for span in spans]
+    if not compress and sum(map(len, raws)) == len(data):
+        return data, [(len(raw), codec.checksum(raw), len(raw)) for raw in raws]
+    try:
+        out = spare.pop()
+    except IndexError:
+        out = np.empty(_BATCH_SIZE + codec.SLACK, np.uint8)
+    chunks, end = [], 0
+    for span, raw in zip(spans, raws, strict=True):
         checksum = codec.checksum(raw)
         stored = codec.encode(raw, span.word_size, out[end:], compress=compress)
-        encoded.append((span.size, checksum, stored))
+        chunks.append((span.size, checksum, stored))
         end += stored
-    return out[:end].data, encoded
+    return out, chunks
 
 
-async def _hash_all(pool: Executor, snapshot: Snapshot, spans: list[Span], threads: int) -> list[tuple[int, str]]:
+async def _hash_all(pool: Executor, snapshot: Snapshot, spans: list[Span]) -> list[tuple[int, str]]:
     def work(data: Bytes, batch: list[Span]) -> list[tuple[int, str]]:
         return [(span.size, codec.checksum(data[span.start - batch[0].start :][: span.size])) for span in batch]
 
@@ -239,7 +263,8 @@ async def _hash_all(pool: Executor, snapshot: Snapshot, spans: list[Span], threa
             pool, work, await snapshot.fetch(*_extent(batch)), batch
         )
 
-    return [found for batch in await each(hash_batch, _groups(spans, 4 * _BATCH_SIZE), threads) for found in batch]
+    batches = await each(hash_batch, _groups(spans, 4 * _BATCH_SIZE), snapshot.threads())
+    return [found for batch in batches for found in batch]
 
 
 def _digest(marks: list[Mark], raws: list[Bytes]) -> list[Digest]:

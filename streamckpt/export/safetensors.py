@@ -7,7 +7,7 @@ import json
 import re
 import struct
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 from ..engine.flat import Whole
@@ -47,9 +47,7 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     files = dict(zip([file or SINGLE] if len(shards) == 1 else names, shards, strict=True))
 
     present = run(out.list())
-    # What makes a folder look complete is removed first and written last.
-    old = [name for name in ((file,) if file else (INDEX, SINGLE)) if name in present]
-    old += [] if file else [name for name in present if _SHARD.fullmatch(name) or name in extras]
+    old = [file] * (file in present) if file else _earlier(present, extras)
     refuse_existing(out, [] if overwrite else old)
     for name in [] if file else old:
         run(out.delete(name))
@@ -62,6 +60,12 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     if len(files) > 1:
         weight_map = {key: name for name, shard in files.items() for key in shard}
         run(out.put(INDEX, _json({"metadata": {"total_size": total}, "weight_map": weight_map})))
+
+
+def _earlier(present: list[str], extras: Iterable[str]) -> list[str]:
+    """Of a model or an adapter, since from_pretrained would mix the two. What makes a folder look complete is first."""
+    names = (INDEX, SINGLE, ADAPTER, ADAPTER_CONFIG, *filter(_SHARD.fullmatch, present), *extras)
+    return [name for name in names if name in present]
 
 
 def _lacks_its_base(source: Source, root: Node) -> bool:
@@ -85,7 +89,7 @@ def _write_adapter(source: Source, out: Storage, root: Node, module: Module, ove
     if extra := [key for key in stored if key in trained and key not in names]:
         warn(f"The output lacks what was trained outside the adapter: {some(map(printable, extra))}.")
     tensors = {name: stored[key] for key, name in names.items()}
-    old = [name for name in (ADAPTER, ADAPTER_CONFIG) if name in run(out.list())]
+    old = _earlier(run(out.list()), ())
     refuse_existing(out, [] if overwrite else old)
     for name in old:
         run(out.delete(name))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..engine.flat import Flat, Whole
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
-from ..format.entries import Optimizer, Slot, Tensor
+from ..format.entries import Container, Optimizer, Slot, Tensor
 from ..format.errors import CheckpointExistsError, UsageError
 from ..format.names import starts_with
 from ..format.text import printable, some
@@ -65,6 +65,7 @@ class Source:
         self.binder = Binder(self.saved, None, choice, self.dtype_of)
         self._optimizers = [entry.path for entry in reader.catalog.entries if isinstance(entry, Optimizer)]
         self._scalar_parameters = {e.path for e in reader.catalog.entries if isinstance(e, Slot) and not e.shape}
+        self._quantized = {e.path for e in reader.catalog.entries if isinstance(e, Container) and e.type == "quantized"}
         self.begin: Callable[[int], None] = progress.begin if progress else lambda total: None
         self.advance: Callable[[int], None] = progress.advance if progress else lambda count: None
         check_only(self.binder)
@@ -73,11 +74,8 @@ class Source:
         # An optimizer's scalars are step counts and rates, which a narrower type would round.
         scalar = not entry.shape and any(starts_with(entry.path, path) for path in self._optimizers)
         scalar = scalar and (entry.path[-1] == "step" or entry.path[:-1] not in self._scalar_parameters)
-        return (
-            self._dtype
-            if self._dtype and entry.dtype in _CASTABLE and entry.form != "numpy" and not scalar
-            else entry.dtype
-        )
+        exact = scalar or entry.form == "numpy" or entry.path[:-1] in self._quantized
+        return self._dtype if self._dtype and entry.dtype in _CASTABLE and not exact else entry.dtype
 
     def whole(self, pick: Pick) -> Whole:
         entry = pick.entry

@@ -1,43 +1,37 @@
-"""One chunk: its words split into lanes of bytes, the lanes that compress sent through zstd, the rest kept raw."""
+"""One chunk: its words split into lanes of bytes, the lanes that compress sent through zstd, the rest kept raw.
+
+Each large call here lets go of the GIL, and training then waits to hand it back. So the calls are few.
+"""
 
 from __future__ import annotations
 
 import struct
 import threading
-from typing import Any
 
 import numpy as np
 import xxhash
-import zstandard
-from numpy.typing import NDArray
 
+from . import planes, zstd
 from .errors import CorruptCheckpointError
 
-Bytes = NDArray[np.uint8]
+Bytes = planes.Bytes
 
 CHUNK_SIZE = 1 << 20
 MAX_CHUNK_SIZE = 4 << 20
 _LANE = struct.Struct("<BBI")  # width, method, stored size
-MAX_OVERHEAD = 1 + 8 * _LANE.size
+SLACK = 1 + 8 * _LANE.size  # What `encode` may write beyond the raw size.
 _RAW, _ZSTD = 0, 1
-_WORDS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 _SAMPLES = 1024
 # Two sampled bytes of a plane must be equal this much more often than chance, which is a gain of about 2% or more.
 _WORTH_CODING = 1.25 / 256
-# Little more than a Huffman coder. On exponent bytes it is both faster and smaller than level 1.
-_TUNING = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7
-)
 
 
 class _Workspace(threading.local):
-    """zstd contexts may not be shared between threads, and reused buffers stay in the cache."""
+    """Reused buffers stay in the cache."""
 
     def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(compression_params=_TUNING)
-        self.decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_CHUNK_SIZE)
-        self.words, self.lane, self.chunk = (np.empty(MAX_CHUNK_SIZE, np.uint8) for _ in range(3))
+        self.chunk, self.lanes = (np.empty(MAX_CHUNK_SIZE + SLACK, np.uint8) for _ in range(2))
 
 
 _workspace = _Workspace()
@@ -56,90 +50,72 @@ def checksum(data: bytes | memoryview | Bytes) -> str:
 
 
 def encode(raw: Bytes, width: int, out: Bytes, *, compress: bool = True) -> int:
-    """Encodes words of `width` bytes into `out`, which needs MAX_OVERHEAD bytes more than `raw`. Returns the size."""
-    lanes = _choose_lanes(raw, width) if compress else []
-    if not any(coded for _, coded in lanes):
-        width, lanes = 1, [(1, False)]
-    words = raw.view(_WORDS[width])
-    out[0] = len(lanes)
-    end, low = 1 + len(lanes) * _LANE.size, 0
-    for index, (lane_width, coded) in enumerate(lanes):
-        size, method = len(words) * lane_width, _RAW
-        lane = _workspace.lane[:size] if coded else out[end : end + size]
-        shifted = np.right_shift(words, 8 * low, out=_workspace.words[: len(raw)].view(words.dtype)) if low else words
-        np.copyto(lane.view(_WORDS[lane_width]), shifted, casting="unsafe")
-        if coded:
-            frame = _workspace.compressor.compress(lane.data)
-            if len(frame) < size:
-                lane, size, method = np.frombuffer(frame, np.uint8), len(frame), _ZSTD
-            np.copyto(out[end : end + size], lane)
-        _LANE.pack_into(out.data, 1 + index * _LANE.size, lane_width, method, size)
-        end, low = end + size, low + lane_width
-    return end
+    """Encodes words of `width` bytes into `out`, and returns the size. That of `raw` means that it stands as it is."""
+    chosen, words = _choose_lanes(raw, width) if compress else [], len(raw) // width
+    if any(coded for _, coded in chosen):
+        end = at = 1 + len(chosen) * _LANE.size
+        first_coded, lanes = [coded for _, coded in chosen].index(True), []
+        for index, (lane_width, _) in enumerate(chosen):  # Those before the first frame go straight to their place.
+            home = out if index < first_coded else _workspace.lanes
+            lanes.append((lane_width, home[at : (at := at + words * lane_width)] if width > 1 else raw))
+        if width > 1:
+            planes.split(raw, lanes)
+        view = out.data
+        view[0] = len(lanes)
+        for index, ((lane_width, lane), (_, coded)) in enumerate(zip(lanes, chosen, strict=True)):
+            data, method = lane.data, _RAW
+            if coded and len(frame := zstd.deflate(data)) < len(data):
+                data, method = memoryview(frame), _ZSTD
+            if index >= first_coded:
+                view[end : end + len(data)] = data
+            _LANE.pack_into(view, 1 + index * _LANE.size, lane_width, method, len(data))
+            end += len(data)
+        if end < len(raw):
+            return end
+    np.copyto(out[: len(raw)], raw)
+    return len(raw)
 
 
 def _choose_lanes(raw: Bytes, width: int) -> list[tuple[int, bool]]:
     """(width, whether to code it) for each lane, from the lowest byte up. Neighbouring raw planes share a lane."""
-    planes = raw.reshape(-1, width)
-    sample = planes[:: len(planes) // _SAMPLES | 1]
-    if len(sample) < 64:
-        return []
-    counts = np.bincount((sample + np.arange(width) * 256).ravel(), minlength=width * 256).reshape(width, 256)
-    collisions = (counts * (counts - 1)).sum(axis=1) / (len(sample) * (len(sample) - 1))
+    step = len(raw) // width // _SAMPLES | 1
+    count = len(range(0, len(raw) // width, step))
     lanes: list[tuple[int, bool]] = []
-    for chance in collisions.tolist():
-        lanes.append((1, chance > _WORTH_CODING))
+    for pairs in planes.count_pairs(raw, width, step) if count >= 64 else ():
+        lanes.append((1, 2 * pairs > _WORTH_CODING * count * (count - 1)))
         while len(lanes) > 1 and lanes[-1] == lanes[-2] and not lanes[-1][1]:
             lanes[-2:] = [(lanes[-1][0] * 2, False)]
     return lanes
 
 
 def decode(stored: Bytes, size: int, expected: str) -> Bytes:
-    """The chunk's `size` raw bytes, checked. They are valid until this thread's next call."""
-    lanes = _read_lanes(stored)
-    width = sum(lane_width for lane_width, _, _ in lanes)
-    if width not in _WORDS or size % width:
-        raise CorruptCheckpointError("its lanes do not add up to a word")
-    raw = scratch(size)
-    words: NDArray[Any] = raw.view(_WORDS[width])
-    for index, (lane_width, method, data) in enumerate(reversed(lanes)):
-        lane = _inflate(data, len(words) * lane_width) if method == _ZSTD else data
-        if len(lane) != len(words) * lane_width:
-            raise CorruptCheckpointError("a lane has the wrong length")
-        if lane_width == width:
-            raw = lane
-        elif index == 0:
-            np.copyto(words, lane.view(_WORDS[lane_width]))
-        else:
-            np.left_shift(words, 8 * lane_width, out=words)
-            np.bitwise_or(words, lane.view(_WORDS[lane_width]), out=words)
+    """The chunk's `size` raw bytes, checked. They are valid until this thread's next call, and while `stored` is."""
+    lanes = [(1, stored)] if len(stored) == size else _read_lanes(stored, size)
+    raw = lanes[0][1]
+    if len(lanes) > 1:
+        planes.join(raw := scratch(size), lanes)
     if checksum(raw) != expected:
         raise CorruptCheckpointError("its checksum does not match")
     return raw
 
 
-def _read_lanes(stored: Bytes) -> list[tuple[int, int, Bytes]]:
+def _read_lanes(stored: Bytes, size: int) -> planes.Lanes:
     count = int(stored[0]) if len(stored) else 0
     end = 1 + count * _LANE.size
-    if not 1 <= count <= 8 or len(stored) < end:
+    heads = list(_LANE.iter_unpack(stored[1:end].data)) if count <= 8 and end <= len(stored) else []
+    if not heads or any(width not in planes.WORDS or method not in (_RAW, _ZSTD) for width, method, _ in heads):
         raise CorruptCheckpointError("its header is malformed")
-    lanes = []
-    for width, method, size in _LANE.iter_unpack(stored[1:end].data):
-        if width not in _WORDS or method not in (_RAW, _ZSTD):
-            raise CorruptCheckpointError("its header is malformed")
-        lanes.append((width, method, stored[end : end + size]))
-        end += size
-    if end != len(stored):
+    if end + sum(length for _, _, length in heads) != len(stored):
         raise CorruptCheckpointError("its lanes do not fill it")
-    return lanes
-
-
-def _inflate(frame: Bytes, size: int) -> Bytes:
-    out = _workspace.lane[:size]
-    try:
-        # readinto never writes past `out`, whatever the frame claims, but it reports a cut frame only by its count.
-        if zstandard.frame_content_size(frame.data) != size:
+    word = sum(width for width, _, _ in heads)
+    if word not in planes.WORDS or size % word:
+        raise CorruptCheckpointError("its lanes do not add up to a word")
+    lanes = []
+    for width, method, length in heads:
+        lane = stored[end : (end := end + length)]
+        if method == _ZSTD:
+            lane = np.frombuffer(zstd.inflate(lane.data, size // word * width), np.uint8)
+        elif length != size // word * width:
             raise CorruptCheckpointError("a lane has the wrong length")
-        return out[: _workspace.decompressor.stream_reader(frame.data).readinto(out.data)]
-    except zstandard.ZstdError as error:
-        raise CorruptCheckpointError(f"a lane does not decompress ({error})") from None
+        lanes.append((width, lane))
+    return lanes

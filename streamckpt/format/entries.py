@@ -20,7 +20,7 @@ MAX_RANKS = 1 << 20
 MAX_TENSOR_BYTES = 1 << 48
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
-Scope = Literal["sharded", "replicated", "per_rank", "pinned"]
+Scope = Literal["sharded", "replicated", "per_rank", "rank_bound"]
 Role = Literal["", "trainable", "frozen", "buffer", "random"]
 RankSet = tuple[tuple[Count, Count], ...]
 
@@ -90,7 +90,7 @@ class Link(_Entry, tag="link", kw_only=True, frozen=True):
 
 
 class Value(_Entry, tag="value", kw_only=True, frozen=True):
-    scope: Literal["per_rank", "pinned"] = "per_rank"
+    scope: Literal["per_rank", "rank_bound"] = "per_rank"
     role: Role = ""
 
 
@@ -106,7 +106,7 @@ class Shard(Struct, frozen=True, array_like=True, gc=False):
     box: Box
 
 
-class Catalog(Struct, frozen=True):
+class Catalog(Struct, frozen=True, weakref=True):
     """Entries share rank sets and shardings, so its size does not grow with entries times ranks."""
 
     entries: list[Entry]

@@ -15,11 +15,9 @@ FORMAT = 1
 MAX_HEAD_BYTES = 1 << 20
 
 T = TypeVar("T")
-_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*([0-9]{1,9})\s*,')
-_FIRST_LINE = re.compile(
-    rb'\{"format":1,"checksum":"([0-9a-f]{32})",'
-    rb'("body_size":([0-9]{1,19}),"body_checksum":"([0-9a-f]{32})","head":([^\n]*),\n)'
-)
+# Every later format keeps this much, so that a file that is too new is never taken for a damaged one, or the reverse.
+_FIRST_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{32})",("format":([0-9]{1,9}),([^\n]*)\n)')
+_FIELDS = re.compile(rb'"body_size":([0-9]{1,19}),"body_checksum":"([0-9a-f]{32})","head":(.*),')
 
 
 class Opened(NamedTuple, Generic[T]):
@@ -36,27 +34,29 @@ class Opened(NamedTuple, Generic[T]):
 
 def seal(head: object, body: object) -> bytes:
     second = b'"body":%b}\n' % msgspec.json.encode(body)
-    covered = b'"body_size":%d,"body_checksum":"%b","head":%b,\n' % (
+    covered = b'"format":%d,"body_size":%d,"body_checksum":"%b","head":%b,\n' % (
+        FORMAT,
         len(second),
         checksum(second).encode(),
         msgspec.json.encode(head),
     )
-    return b'{"format":%d,"checksum":"%b",%b%b' % (FORMAT, checksum(covered).encode(), covered, second)
+    return b'{"checksum":"%b",%b%b' % (checksum(covered).encode(), covered, second)
 
 
 def open_head(start: bytes, kind: type[T], limit: int) -> Opened[T]:
     """Reads the first line from the start of a file, which may be `limit` bytes long in all."""
-    version = _VERSION.match(start)
-    if version and int(version[1]) > FORMAT:
-        raise FormatVersionError(f"it has format {int(version[1])}, and this streamckpt reads up to format {FORMAT}")
     line = _FIRST_LINE.match(start)
     if line is None:
         raise CorruptCheckpointError(f"its first line is malformed, or longer than {name_size(MAX_HEAD_BYTES)}")
     if checksum(line[2]) != line[1].decode():
         raise CorruptCheckpointError("the checksum of its first line does not match")
-    if line.end() + int(line[3]) > limit:
+    if int(line[3]) > FORMAT:
+        raise FormatVersionError(f"it has format {int(line[3])}, and this streamckpt reads up to format {FORMAT}")
+    if int(line[3]) < 1 or not (fields := _FIELDS.fullmatch(line[4])):
+        raise CorruptCheckpointError("its first line is malformed")
+    if line.end() + int(fields[1]) > limit:
         raise CorruptCheckpointError(f"it is larger than the limit of {name_size(limit)}")
-    return Opened(_parse(line[5], kind), line[1].decode(), line.end(), int(line[3]), line[4].decode())
+    return Opened(parse(fields[3], kind), line[1].decode(), line.end(), int(fields[1]), fields[2].decode())
 
 
 def open_body(data: bytes, opened: Opened[Any], kind: type[T]) -> T:
@@ -68,10 +68,10 @@ def open_body(data: bytes, opened: Opened[Any], kind: type[T]) -> T:
         raise CorruptCheckpointError("its checksum does not match")
     if not data.startswith(b'"body":', opened.body_start) or not data.endswith(b"}\n"):
         raise CorruptCheckpointError("its second line is malformed")
-    return _parse(second[7:-2], kind)
+    return parse(second[7:-2], kind)
 
 
-def _parse(text: bytes | memoryview, kind: type[T]) -> T:
+def parse(text: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -11,6 +11,7 @@ from .text import printable
 from .values import PLAIN, Values, is_utf8
 
 Path = tuple[str, ...]
+Names = str | Iterable[str] | None
 
 # No key gives these components, because what follows the mark is not JSON.
 RANDOM, DATA = "#random", "#data"
@@ -43,7 +44,7 @@ def starts_with(path: Path, prefix: Path) -> bool:
 class Patterns:
     """Entry names, prefixes of whole components, or globs. What matches an entry matches all that is inside it."""
 
-    def __init__(self, patterns: str | Iterable[str] | None, option: str) -> None:
+    def __init__(self, patterns: Names, option: str) -> None:
         if patterns is None or isinstance(patterns, str):
             patterns = [] if patterns is None else [patterns]
         self.patterns = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)

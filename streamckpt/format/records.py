@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
-from .boxes import Box
-from .codec import MAX_CHUNK_SIZE, MAX_OVERHEAD
+from .boxes import Box, Shape
+from .codec import MAX_CHUNK_SIZE
 from .dtypes import ITEM_SIZE
 from .entries import MAX_RANKS, Catalog, Count, Tensor, Value
 from .errors import CorruptCheckpointError, Failure
@@ -19,9 +19,12 @@ MAX_META_BYTES = 128 << 20
 MAX_RECEIPT_BYTES = 256 << 20
 MAX_INLINE_BYTES = 1024  # Larger values stay in the receipts, even when they are equal on all ranks.
 
+P = TypeVar("P")
+D = TypeVar("D")
 Metrics = dict[str, Raw]
 _ATTEMPT = re.compile(r"step-([0-9]{8,19})/([0-9]{6,18})-([0-9]{6,18})")
-_DATA_FILE = re.compile(r"step-[0-9]{8,19}/[0-9]{1,19}-[0-9]{1,19}/rank-[0-9]{5,7}\.[0-9a-z-]{1,64}\.data")
+DATA_NAME = r"rank-[0-9]{5,7}\.[0-9a-f]{8}-[0-9]{1,19}\.data"
+_DATA_FILE = re.compile(r"step-[0-9]{8,19}/[0-9]{1,19}-[0-9]{1,19}/" + DATA_NAME)
 
 
 class Attempt(Struct, frozen=True, order=True):
@@ -115,11 +118,10 @@ class ReceiptHead(Struct, frozen=True):
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
-    """A box of one tensor, row-major, from byte `start` of its rank's stream."""
+    """The next part of its rank's stream: a box of one tensor, row-major."""
 
     entry: Count
-    box: Box
-    start: Count
+    box: Count  # An index into the receipt's boxes. So ranks with different shards still have equal lists of these.
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -129,7 +131,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     checksum: str
     file: Count
     offset: Count
-    stored: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE + MAX_OVERHEAD)]
+    stored: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)]
 
 
 class DataFile(Struct, frozen=True, array_like=True):
@@ -145,31 +147,58 @@ class Digest(Struct, frozen=True, array_like=True, gc=False):
     checksum: str
 
 
-class Receipt(Struct, frozen=True):
-    files: list[DataFile] = []
-    chunks: list[Chunk] = []
-    pieces: list[Piece] = []
-    values: dict[int, Raw] = {}
-    digests: list[Digest] = []
-    metrics: Metrics = {}
+class Kind(NamedTuple):
+    """All that the check of a piece depends on. A rank has few kinds of piece, however many tensors it has."""
+
+    shape: Shape
+    item_size: int
+    sharding: int | None
+    ranks: int
+    box: int
+
+
+def kinds_of(pieces: list[Piece], catalog: Catalog) -> Counter[Kind]:
+    entries, kinds = catalog.entries, Counter[Any]()
+    for piece in pieces:
+        entry = entries[piece.entry] if piece.entry < len(entries) else None
+        if not isinstance(entry, Tensor):
+            raise CorruptCheckpointError("a piece belongs to no tensor")
+        kinds[entry.shape, ITEM_SIZE[entry.dtype], entry.sharding, entry.ranks, piece.box] += 1
+    return Counter({Kind(*kind): count for kind, count in kinds.items()})
+
+
+class ReceiptOf(Struct, Generic[P, D], frozen=True):
+    files: list[DataFile]
+    chunks: list[Chunk]
+    boxes: list[Box]
+    pieces: P
+    values: dict[int, Raw]
+    digests: D
+    metrics: Metrics
 
     def check_files(self) -> None:
         if not all(_DATA_FILE.fullmatch(file.name) for file in self.files):
             raise CorruptCheckpointError("it names a file that is not a data file of its run")
+        sizes = [file.size for file in self.files]
         for chunk in self.chunks:
-            if chunk.file >= len(self.files) or chunk.offset + chunk.stored > self.files[chunk.file].size:
+            if chunk.file >= len(sizes) or chunk.offset + chunk.stored > sizes[chunk.file]:
                 raise CorruptCheckpointError("a chunk lies outside its file")
 
-    def check(self, catalog: Catalog) -> None:
-        """Raises unless every name, index and range stays in bounds."""
+    def check(self, catalog: Catalog, kinds: Counter[Kind]) -> None:
+        """Raises unless every name, index and range stays in bounds. `kinds` are those of its pieces."""
         self.check_files()
-        entries, end = catalog.entries, 0
-        for piece in self.pieces:
-            entry = entries[piece.entry] if piece.entry < len(entries) else None
-            if not isinstance(entry, Tensor) or not piece.box.lies_in(entry.shape) or piece.start != end:
-                raise CorruptCheckpointError("a piece lies outside its tensor or its stream")
-            end += math.prod(piece.box.size) * ITEM_SIZE[entry.dtype]
-        if end != sum(chunk.size for chunk in self.chunks):
+        entries, size = catalog.entries, 0
+        for kind, count in kinds.items():
+            if kind.box >= len(self.boxes) or not self.boxes[kind.box].lies_in(kind.shape):
+                raise CorruptCheckpointError("a piece lies outside its tensor")
+            size += count * self.boxes[kind.box].volume * kind.item_size
+        if size != sum([chunk.size for chunk in self.chunks]):
             raise CorruptCheckpointError("its chunks do not add up to its pieces")
         if not all(0 <= index < len(entries) and isinstance(entries[index], Value) for index in self.values):
             raise CorruptCheckpointError("it holds a value that belongs to no entry")
+
+
+Receipt = ReceiptOf[list[Piece], list[Digest]]
+# The lists that many ranks have in common stay text, so that the coordinator works through each distinct one once.
+TextReceipt = ReceiptOf[Raw, Raw]
+NO_RECEIPT = Receipt([], [], [], [], {}, [], {})

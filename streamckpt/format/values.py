@@ -94,6 +94,13 @@ def _split_clock(value: dt.datetime | dt.time) -> list[Any]:
     return [value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold]
 
 
+def _join_zone(key: str) -> zoneinfo.ZoneInfo:
+    try:
+        return zoneinfo.ZoneInfo(key)
+    except zoneinfo.ZoneInfoNotFoundError:  # No damage, so no reason to fall back.
+        raise UnsupportedValueError(f"this machine lacks the time zone {key!r:.80}. Install tzdata") from None
+
+
 def _split_zone(zone: zoneinfo.ZoneInfo) -> str:
     if zone.key is None:
         raise UnsupportedValueError("a time zone without a key cannot be stored")
@@ -140,7 +147,7 @@ _KINDS = [
     ),
     Kind("timedelta", dt.timedelta, lambda v: [v.days, v.seconds, v.microseconds], lambda p: dt.timedelta(*p)),
     Kind("timezone", dt.timezone, lambda v: list(v.__getinitargs__()), lambda parts: dt.timezone(*parts)),
-    Kind("ZoneInfo", zoneinfo.ZoneInfo, _split_zone, zoneinfo.ZoneInfo),
+    Kind("ZoneInfo", zoneinfo.ZoneInfo, _split_zone, _join_zone),
     Kind("Path", type(pathlib.Path()), str, pathlib.Path),
     Kind("PurePosixPath", pathlib.PurePosixPath, str, pathlib.PurePosixPath),
     Kind("PureWindowsPath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
@@ -171,7 +178,7 @@ class Values:
     def loads(self, text: bytes | str | msgspec.Raw) -> Any:
         try:
             return self._decode(msgspec.json.decode(text), 0)
-        except CheckpointError:
+        except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # Each constructor above rejects bad parts in its own way.
             raise CorruptCheckpointError(f"a stored value is malformed ({printable(repr(error)[:200])})") from None

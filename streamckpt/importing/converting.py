@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ..engine.alone import write_alone
 from ..engine.plan import Held, Holdings, Plan, make_plan
-from ..engine.runtime import Runtime
+from ..engine.runtime import Runtime, thread_count
 from ..format.codec import Bytes
 from ..format.entries import Catalog
 from ..format.errors import CheckpointNotFoundError, UsageError, warn
@@ -93,6 +93,9 @@ class _Pieces:
 
     def is_current(self) -> bool:
         return True
+
+    def threads(self) -> int:
+        return thread_count(beside_training=False)
 
 
 def _with_chunks(captured: Captured, chunks: dict[int, dcp.Chunks]) -> tuple[Holdings, dict[int, dcp.Chunks]]:

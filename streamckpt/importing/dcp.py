@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import zstandard
 
+from ..format import zstd
 from ..format.boxes import Box, find_flaw
 from ..format.errors import UnsupportedValueError, warn
 from ..format.text import printable
+from ..state import private
 from ..state.shards import DTYPES
 from .files import inside, needs_more, reading, restricted_load
 
 METADATA = ".metadata"
 _RECORDS = {
     *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
-    *("MetadataIndex", "StorageMeta", "_StorageInfo", "_MEM_FORMAT_ENCODING"),
+    *("MetadataIndex", "StorageMeta", *private.DCP_RECORDS),
 }
-_IGNORED = {"_get_layout", "PosixPath", "WindowsPath", "PurePosixPath", "Path"}
+_IGNORED = {private.DCP_LAYOUT, "PosixPath", "WindowsPath", "PurePosixPath", "Path"}
 
 
 class Chunks(NamedTuple):
@@ -32,6 +33,10 @@ class Chunks(NamedTuple):
 
     boxes: tuple[Box, ...]
     read: Callable[[int], torch.Tensor]
+
+
+class _Level(dict[Any, Any]):
+    """A dict or list that DCP had flattened, as against a dict that it stored whole."""
 
 
 class _Record:
@@ -69,7 +74,7 @@ def _read_item(folder: Path, place: dict[str, Any]) -> Any:
                 raise UnsupportedValueError(
                     f"{printable(str(path))} went through {printable(transform)}, which is unknown."
                 )
-            data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
+            data = zstd.decompress(data)
         return restricted_load(io.BytesIO(data))
 
 
@@ -105,13 +110,13 @@ def read_dcp(folder: Path) -> tuple[dict[Any, Any], dict[int, Chunks]]:
                 read = functools.partial(_read_chunk, folder, dtype, boxes, [places[name, box.offset] for box in boxes])
                 chunks[id(value)] = Chunks(boxes, read)
             *parents, last = (metadata.get("planner_data") or {}).get(name, (name,))
-            functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = value
+            functools.reduce(lambda node, key: node.setdefault(key, _Level()), parents, tree)[last] = value
         return {key: _rebuilt(key, value) for key, value in tree.items()}, chunks
 
 
 def _rebuilt(name: object, node: Any) -> Any:
     """DCP turns every key of a dict into a string, so integers are the indices of a list."""
-    if type(node) is not dict:
+    if not isinstance(node, _Level):
         return node
     items = {key: _rebuilt(key, value) for key, value in node.items()}
     if items.keys() == set(range(len(items))):

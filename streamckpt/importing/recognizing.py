@@ -16,9 +16,9 @@ from ..format.values import MAX_DEPTH
 from ..state import private
 from ..state.capture import Captured, Context, Selection, Walker
 from ..state.live import Live
-from ..state.modules import EXTRA_STATE
 from ..state.optimizers import GROUPS, PARAMS, STATE, UNKNOWN_TYPE, settings_of
 from ..state.pretrained import Pretrained
+from ..state.private import EXTRA_STATE, has_versions
 from ..state.shards import DTYPE_NAMES
 from ..state.tree import VALUES, items_of
 
@@ -28,7 +28,7 @@ def is_module(value: object) -> bool:
         return False
     weights = all(isinstance(item, torch.Tensor) or key.endswith(EXTRA_STATE) for key, item in value.items())
     named = any("." in key or key in ("weight", "bias") for key in value) and not any("/" in key for key in value)
-    return hasattr(value, "_metadata") or (weights and named)
+    return has_versions(value) or (weights and named)
 
 
 def _as_optimizer(value: object) -> dict[str, Any] | None:

@@ -27,11 +27,11 @@ try:
 except ImportError as error:
     raise MissingExtraError(f"{error}.\nInstall streamckpt's lightning extra.") from error
 
-__all__ = ["Checkpoint"]
+__all__ = ["CheckpointCallback"]
 _VERSION = importlib.metadata.version("lightning")
 
 
-class Checkpoint(callbacks.Checkpoint):
+class CheckpointCallback(callbacks.Checkpoint):
     """Takes the options of a Checkpointer. It stands in for ModelCheckpoint."""
 
     def __init__(self, url: Url, **options: Any) -> None:

@@ -47,7 +47,7 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         self._url, self._options = run or self.args.output_dir or "", dict(checkpoint_options or {})
         self._options.setdefault("keep", self.args.save_total_limit or None)
-        if self._options["keep"] and (metric := self.args.metric_for_best_model):
+        if (self._options["keep"] or self._options.get("keep_every")) and (metric := self.args.metric_for_best_model):
             best = metric if metric.startswith("eval_") else f"eval_{metric}"
             self._options.setdefault("keep_best", (best, "max" if self.args.greater_is_better else "min"))
         self._best_saved: int | None = None
@@ -166,7 +166,8 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._ckpt.wait()
         if self.args.load_best_model_at_end and (best := self.state.best_global_step) is not None:
-            chosen = {name: self._options[name] for name in ("storage_options", "timeout") if name in self._options}
+            shared = ("exclude", "layouts", "group", "storage_options", "timeout")
+            chosen = {name: self._options[name] for name in shared if name in self._options}
             self.accelerator.wait_for_everyone()
             load(self._url, {"model": self.model_wrapped}, best, only="model", **chosen)
         return super()._finalize_training(*args, **kwargs)

@@ -11,8 +11,10 @@ from ..engine.arena import Descriptor
 from ..engine.runtime import Runtime
 from ..format.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, warn
 from ..format.names import Path
+from ..format.text import gist
 from ..state import restore
 from ..state.choice import Choice
+from ..state.partial import PARTIAL
 from ..state.ranks import Ranks
 from ..storage import Storage
 
@@ -43,7 +45,7 @@ def resume(
         for checksum in present:
             if isinstance(failures[checksum], CheckpointNotFoundError):
                 raise failures[checksum]
-        reasons = [*(str(failures[checksum]).partition("\n")[0] for checksum in present), *unreadable]
+        reasons = [*(gist(failures[checksum]) for checksum in present), *unreadable]
         if place is None or len(failures) - len(present) > _MOST_PRUNED:
             break
         attempt = restoring(overwritten=overwritten)
@@ -55,7 +57,7 @@ def resume(
             failures[place.checksum] = error.with_traceback(None)
             overwritten |= attempt.overwritten
         except CheckpointError as error:
-            partial = f"\n{restore.PARTIAL}" * bool(overwritten and restore.PARTIAL not in str(error))
+            partial = f"\n{PARTIAL}" * bool(overwritten and PARTIAL not in str(error))
             because = f"\nThis was a fall-back, because: {reasons[0]}" if reasons else ""
             error.args = (f"{error}{because}{partial}",)
             raise
@@ -74,7 +76,7 @@ def resume(
         return None, False
     lines = [f"No checkpoint on the latest branch of {runtime.storage.show()} loads.", *reasons[:8]]
     lines.append("Restore the files from a copy, or pick a checkpoint from `streamckpt ls` and pass step=.")
-    raise CorruptCheckpointError("\n".join(lines + [restore.PARTIAL] * bool(overwritten)))
+    raise CorruptCheckpointError("\n".join(lines + [PARTIAL] * bool(overwritten)))
 
 
 async def _next(storage: Storage, tried: Mapping[str, object]) -> Found:
@@ -88,6 +90,6 @@ async def _next(storage: Storage, tried: Mapping[str, object]) -> Found:
     place = restore.Place(commit.folder, commit.checksum) if commit else None
     return (
         place,
-        [str(bad.error).partition("\n")[0] for bad in passed],
+        [gist(bad.error) for bad in passed],
         [each.checksum for each in branch if each.checksum in tried],
     )

@@ -47,10 +47,11 @@ class SaveHandle:
         began: float,
         waited: float,
         *,
+        on_wait: Callable[[], None],
         on_note: Callable[[Verdict], None] | None,
         on_commit: Callable[[MetaHead], object] | None,
     ) -> None:
-        self._on_note, self._on_commit = on_note, on_commit
+        self._on_wait, self._on_note, self._on_commit = on_wait, on_note, on_commit
         self._attempt, self._ranks, self._board, self._began = attempt, ranks, board, began
         self._work: Future[MetaHead] | None = work
         self._stats = SaveStats(stall_seconds=time.perf_counter() - began, wait_seconds=waited)
@@ -94,6 +95,8 @@ class SaveHandle:
         return self._verdict.done()
 
     def _settle(self) -> None:
+        if not self._verdict.done():
+            self._on_wait()
         # All that the work waits for has a deadline, so this needs none.
         while not concurrent.futures.wait([self._verdict], _LOOK_EVERY).done:
             self._look()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from ..engine.probe import Probe, new_token
 from ..engine.retention import Retention
 from ..engine.runtime import thread_count
 from ..engine.writer import Staged, WriteTask
-from ..format.errors import HostMemoryError, one_of, warn_in_background
+from ..format.errors import CheckpointTimeoutError, HostMemoryError, RankMismatchError, one_of, warn_in_background
 from ..format.names import Path
 from ..format.records import MetaHead
 from ..sidecar.client import Sidecar
@@ -39,6 +41,7 @@ from .predecessor import await_predecessor
 
 Compression = Literal["auto", "none"]
 _NOTICEABLE_SECONDS = 0.05
+log = logging.getLogger("streamckpt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +55,7 @@ class Settings:
     compress: bool
     incremental: bool
     overwrite: bool
-    blocking: bool = False  # Whether training waits for each save.
+    retain: bool = True  # Whether a sidecar may keep the arena for a restart.
     retention: Retention = field(default_factory=Retention)
     on_commit: Callable[[Storage, MetaHead], object] | None = None
 
@@ -79,14 +82,15 @@ class Job:
         self.ranks = Ranks(settings.group, settings.timeout)
         self.runtime = self.ranks.open("entering", settings.url, settings.storage_options)
         self.pending: SaveHandle | None = None
-        self.stager, self.process = Stager(), os.getpid()
         self._history = History(self.ranks, self.runtime, settings.overwrite)
-        self._threads = thread_count(beside_training=not settings.blocking)
+        self._threads = thread_count(beside_training=True), thread_count(beside_training=False)
+        self.stager, self.process = Stager(self._threads[True] - 1), os.getpid()
         self._token = ""
         self._sidecar: Sidecar | None = None
         self._any_sidecar = False  # On any rank.
         self._plan: Plan | None = None
         self._planned_for: object = None
+        self._cold, self._patterns_checked = True, False
         self._warn_once = _WarnOnce()
 
     def enter(self) -> None:
@@ -103,7 +107,7 @@ class Job:
 
     def _attach(self) -> bool:
         if address := self._settings.address:
-            rank, size, retain = self.ranks.rank, self.ranks.size, not self._settings.blocking
+            rank, size, retain = self.ranks.rank, self.ranks.size, self._settings.retain
             self._sidecar = Sidecar(address, self.runtime, self._token, rank, size, retain=retain)
             self._sidecar.attach()
         return self._sidecar is not None
@@ -142,6 +146,7 @@ class Job:
         if self.pending is None:
             return
         self.pending._settle()
+        self.runtime.threads.release()
         self.stager.finish()
         pending, self.pending = self.pending, None
         self._history.ended(pending._head())
@@ -164,6 +169,23 @@ class Job:
             return False
         self.pending._announce()
         return self.pending._has_unreported_failure()
+
+    def warm_up(self, state: Mapping[Any, Any], position: Callable[[], Position | None]) -> None:
+        """Collective. Plans the first save ahead of time, once a step has given the optimizers their state."""
+        cold, self._cold, call = self._cold, False, "planning the first save"
+        if not cold or (self._any_sidecar and self._history.resumed):  # That would end the retained memory early.
+            return
+        taken: list[Captured] = []
+        try:
+            self.note_trained(state, call)
+            self.ranks.agree(call, lambda: taken.append(capture(with_engine_parts(state), self.selection, position())))
+            self._replan(call, taken[0])
+        except (CheckpointTimeoutError, RankMismatchError):
+            raise
+        except Exception as error:  # The state may yet change.
+            log.warning("as the state is now, the first save will fail: %s", error)
+        else:
+            self.stager.fault_in(self.runtime.pool)
 
     @_without_collector()
     def save(
@@ -195,6 +217,9 @@ class Job:
         try:
             changed = any(self.ranks.agree(call, prepare, bool))
             encoded, snapshot, waited = taken
+            if not self._patterns_checked:
+                self._patterns_checked, self._cold = True, False
+                planning.warn_of_unused(self.ranks, call, self.selection)
             if changed:
                 self._replan(call, snapshot)
             if not history.claimed:
@@ -221,10 +246,16 @@ class Job:
         if history.parent and history.parent.attempt.step == step and self.ranks.rank == self.ranks.size - 1:
             metrics = history.parent.metrics | metrics
         values = {plan.indices[at]: value for at, value in snapshot.values.items()}
-        arena = Staged(stager.arena, stager.arena.refill())
-        task = WriteTask(
-            attempt, self._token, self.ranks.rank, plan.stream, values, metrics, settings.compress, self._threads, base
-        )
+        awaited, threads = threading.Event(), self._threads
+
+        def lend_a_hand() -> None:
+            """Training has stopped to wait, so its core is free."""
+            awaited.set()
+            runtime.threads.release()
+            stager.finish()
+
+        arena = Staged(stager.arena, stager.arena.refill(), lambda: threads[awaited.is_set()])
+        task = WriteTask(attempt, self._token, self.ranks.rank, plan.stream, values, metrics, settings.compress, base)
         parent = history.parent.attempt if history.parent else None
         whole = CommitTask(
             *(attempt, self._token, parent, self.ranks.size, plan.catalog, history.abandoned),
@@ -237,9 +268,11 @@ class Job:
         else:
             staged = stager.stage(snapshot.sources, runtime.pool, attempt.save, lambda: None)
             work = engine.save(runtime.storage, runtime.pool, arena, staged, task, whole, on_trouble=trouble)
+        runtime.threads.keep_off_this_core()
         on_commit, storage = settings.on_commit if self.ranks.rank == 0 else None, runtime.storage
         handle = SaveHandle(
             *(attempt, runtime.start(work), self.ranks, f"verdict/{self._token}", began, waited),
+            on_wait=lend_a_hand,
             on_note=sidecar.drop if sidecar else None,
             on_commit=(lambda head: on_commit(storage, head)) if on_commit else None,
         )
@@ -253,8 +286,6 @@ class Job:
 
     def _replan(self, call: str, snapshot: Captured) -> None:
         self._planned_for = None
-        if self._plan is None:
-            planning.warn_of_unused(self.ranks, call, self.selection)
         plan = self._plan = planning.agree_on_plan(self.ranks, call, snapshot)
         try:
             self._make_room(call, plan, everything=False)

@@ -24,7 +24,7 @@ from ..engine.writer import Staged, Stream, WriteTask
 from ..format.entries import Catalog
 from ..format.errors import CheckpointError, DaemonError, Failure, warn_in_background
 from ..format.records import Attempt, MetaHead
-from ..format.text import printable
+from ..format.text import gist, printable
 from . import messages
 from .access import Access, access_to, ambient
 from .connection import PATIENCE
@@ -120,7 +120,7 @@ class Sidecar:
                 self._warned.clear()
         except (OSError, CheckpointError) as error:
             refused = isinstance(error, CheckpointError) and not isinstance(error, Lost)
-            self._warn(printable(str(error).partition("\n")[0]), kind="refused" if refused else "lost")
+            self._warn(printable(gist(error)), kind="refused" if refused else "lost")
             self.close(going_on=True)
             if refused or time.monotonic() - began > _KNOCK_SECONDS:
                 self._retry_at = began + (time.monotonic() - began) / _SHARE_FOR_RETRIES
@@ -180,7 +180,7 @@ class Sidecar:
             catalog = _NO_CATALOG if task.rank else whole.catalog
             link.tell(messages.Adopt(task.stream, catalog), [snapshot.arena.descriptor])
             self._adopted = task.stream
-        bare = replace(task, stream=Stream([], [], [])), replace(whole, catalog=_NO_CATALOG)
+        bare = replace(task, stream=Stream([], [], [], [])), replace(whole, catalog=_NO_CATALOG)
         link.tell(messages.Begin(*bare, snapshot.generation))
         return functools.partial(self._oversee, verdict, snapshot, task, whole, on_trouble)
 

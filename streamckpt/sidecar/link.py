@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..engine.arena import Descriptor
 from ..format.errors import CheckpointError, DaemonError
 from ..format.records import Attempt
+from ..format.text import gist
 from .connection import Connection
 from .messages import Bye, Hello, Refused, Verdict, Welcome
 
@@ -113,7 +114,7 @@ class Link:
         # The socket stays open: the sidecar would take its end for the trainer's death, and fail the save.
         if self.lost is None:
             told = isinstance(error, CheckpointError | TimeoutError)
-            self.lost = str(error).partition("\n")[0] if told else _GONE
+            self.lost = gist(error) if error and told else _GONE
         self._replies.put((None, []))
         self.greeted.set()
         if awaited := self._awaited:

@@ -97,7 +97,6 @@ class Stop(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
-    pid: int
     leaving: bool  # It is draining, and wants no new saves. This is also sent unasked.
 
 

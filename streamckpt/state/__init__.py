@@ -1,1 +1,1 @@
-"""All that knows torch: capture, kinds of sharding, staging and restore."""
+"""Live torch objects: capture, the kinds of sharding, staging and restore."""

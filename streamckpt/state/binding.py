@@ -71,12 +71,12 @@ class Binder:
     def admit(self, path: Path, pick: Pick) -> bool:
         """Whether a copy that another rank saved may stand in for this rank's own."""
         scope, role = getattr(pick.entry, "scope", ""), getattr(pick.entry, "role", "")
-        if pick.own or not (pick.differs or (scope == "pinned" and not self.whole)):
+        if pick.own or not (pick.differs or (scope == "rank_bound" and not self.whole)):
             return True
-        if self.whole or (role == "buffer" and scope != "pinned"):
+        if self.whole or (role == "buffer" and scope != "rank_bound"):
             self.findings.from_first.append(path)
             return True
-        if role == "random" and scope != "pinned":
+        if role == "random" and scope != "rank_bound":
             self.findings.random_left.append(path)
         else:
             (self.findings.left if self.choice.on_resize == "skip" else self.findings.unresizable).append(path)
@@ -140,9 +140,8 @@ class Binder:
             value = self.saved.value(pick)
             if context.inside:
                 return lambda: value
-            if type(live) is type(value) and entry.role == "random":
-                return lambda: refill(live, value, self._refilled)
-            if not holds_live(live) or (value is None and not _holds_objects(live)):
+            generator = type(live) is type(value) and entry.role == "random"
+            if generator or not holds_live(live) or (value is None and not _holds_objects(live)):
                 return lambda: refill(live, value, self._refilled)
         self.mismatch(path, f"is a {type(live).__name__} with live state in it, but a {_kind(entry)} was saved.")
         return None

@@ -19,9 +19,10 @@ from ..format.names import DATA, RANDOM, Path, Patterns, component, show
 from ..format.text import name_size
 from ..format.values import MAX_DEPTH
 from . import loaders, randomness
-from .live import Layouts, Live, check_layouts, modules_in, naming, refuse_half_restored
+from .live import Layouts, Live, check_layouts, modules_in, naming
 from .modules import Member, ModuleView
-from .optimizers import GROUPS, PARAMS, STATE, WRAPPED, OptimizerView, wrapped_by
+from .optimizers import GROUPS, OTHER, PARAMS, STATE, WRAPPED, OptimizerView, wrapped_by
+from .partial import refuse_half_restored
 from .pretrained import Pretrained
 from .shards import Placed, Spread, is_dense, spread
 from .tree import VALUES, is_stateful, open_up
@@ -65,7 +66,7 @@ class Captured(NamedTuple):
 class Context(NamedTuple):
     role: Role = ""
     replicated: bool = False
-    pinned: bool = False
+    rank_bound: bool = False
     deferred: bool = False
     stateful: bool = False
 
@@ -78,7 +79,7 @@ def capture(state: Mapping[Any, Any], selection: Selection, position: loaders.Po
         walker.value((RANDOM, name), value, Context(role="random"))
     if position is not None:
         with naming((DATA,)):
-            walker.value((DATA,), position, Context(pinned=True))
+            walker.value((DATA,), position, Context(rank_bound=True))
     return walker.finish()
 
 
@@ -119,7 +120,7 @@ class Walker:
             if self.selection.exclude.match(path):
                 return
             if self.selection.per_rank.match(path):
-                context = context._replace(pinned=True)
+                context = context._replace(rank_bound=True)
         try:
             if len(path) > MAX_DEPTH:
                 raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
@@ -127,7 +128,7 @@ class Walker:
             if is_dense(value):
                 self.tensor(path, value, context)
             elif is_stateful(value):
-                self.stateful(path, value, Context(pinned=context.pinned, stateful=True))
+                self.stateful(path, value, Context(rank_bound=context.rank_bound, stateful=True))
             elif isinstance(value, torch.nn.Parameter) and not context.role:
                 raise UnsupportedValueError("a sparse or quantized parameter can only be stored in a module")
             elif opened := open_up(value):
@@ -151,7 +152,7 @@ class Walker:
                 f"with it, a rank's plain values exceed {name_size(MAX_VALUE_BYTES)}. Keep bulk data in tensors"
             )
         self.values[len(self.entries)] = Raw(text)
-        scope: Literal["pinned", "per_rank"] = "pinned" if context.pinned else "per_rank"
+        scope: Literal["rank_bound", "per_rank"] = "rank_bound" if context.rank_bound else "per_rank"
         self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
 
     def tensor(self, path: Path, value: Any, context: Context) -> None:
@@ -159,7 +160,7 @@ class Walker:
         if id(value) in self.live.members:
             self.spreads[id(value)] = found
         role, form = context.role, _form(value)
-        scope = _scope(found, context.pinned, context.replicated or form == "parameter")
+        scope = _scope(found, context.rank_bound, context.replicated or form == "parameter")
         if form == "parameter" and role in ("", "buffer"):
             role = "trainable" if value.requires_grad else "frozen"
         self.ties.setdefault(found.identity(), []).append((len(self.entries), found, context.deferred))
@@ -180,14 +181,20 @@ class Walker:
         if (modules := modules_in(value)) is not None:
             self.module(path, [self.live.view(module) for module in modules], context._replace(stateful=False))
         elif loaders.is_stateful_loader(value):
-            self.value(path, loaders.read_loader(value), context._replace(pinned=True))
+            self.value(path, loaders.read_loader(value), context._replace(rank_bound=True))
         else:
             raw, views = self.live.read(value)
+            wrapped = wrapped_by(value, views[0] if views else None)
+            ours = [WRAPPED] * bool(wrapped) + [PARAMS, OTHER] * bool(views)
+            if isinstance(raw, Mapping) and (taken := [key for key in ours if key in raw]):
+                raise UnsupportedValueError(
+                    f"its state_dict() has the key {taken[0]!r}, which is reserved in an optimizer"
+                )
             if views:
                 self.optimizer(path, views, context._replace(stateful=False))
             else:
                 self.visit(path, raw, context)
-            self.children((*path, WRAPPED), wrapped_by(value, views[0] if views else None), context)
+            self.children((*path, WRAPPED), wrapped, context)
 
     def module(self, path: Path, views: list[ModuleView], context: Context) -> None:
         configs = {name: config for view in views for name, config in view.configs().items()}
@@ -207,7 +214,7 @@ class Walker:
                 if self.selection.trainable_only and role == "frozen" and full not in self.selection.trained:
                     self.entries.append(Omitted(path=full))
                     continue
-                self.visit(full, value, Context(role, role != "buffer", context.pinned))
+                self.visit(full, value, Context(role, role != "buffer", context.rank_bound))
 
     def optimizer(self, path: Path, views: list[OptimizerView], context: Context) -> None:
         extras = views[0].extras
@@ -251,7 +258,7 @@ class Walker:
             return
         self.entries.append(slot if state is None else replace(slot, keys=self.keys(slot.path, state)))
         if self.selection.per_rank.match(member.path):
-            context = context._replace(pinned=True)
+            context = context._replace(rank_bound=True)
         for key, value in (state or {}).items():
             if like_parameter(key, value, parameter):
                 value = member_part(member, value)
@@ -277,10 +284,16 @@ class Walker:
         return Captured(held, [boxes for _, boxes in table], sources, self.values)
 
 
-def _scope(found: Spread, pinned: bool, replicated: bool) -> Scope:
+def _scope(found: Spread, rank_bound: bool, replicated: bool) -> Scope:
     if found.layout is not None:
         return "sharded"
-    return "pinned" if pinned else "replicated" if replicated or found.local.nbytes >= REPLICATED_FROM else "per_rank"
+    return (
+        "rank_bound"
+        if rank_bound
+        else "replicated"
+        if replicated or found.local.nbytes >= REPLICATED_FROM
+        else "per_rank"
+    )
 
 
 def _form(value: Any) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:
@@ -294,4 +307,4 @@ def _form(value: Any) -> Literal["tensor", "requires_grad", "parameter", "numpy"
 def _precedence(entry: Entry) -> tuple[bool, bool]:
     """Which of the names of a tied tensor it is stored under."""
     assert isinstance(entry, Tensor)
-    return entry.scope != "pinned", not entry.role
+    return entry.scope != "rank_bound", not entry.role

@@ -5,19 +5,22 @@ A trained parameter is stored as its master weights. The low-precision copy is m
 
 from __future__ import annotations
 
+import sys
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from ..format.errors import UnsupportedValueError, warn
 from ..format.names import Path, component
-from . import wrappers
+from . import private, wrappers
 from .layout import Layout
-from .modules import EXTRA_STATE, Member, ModuleView
+from .modules import Member, ModuleView
 from .optimizers import OptimizerView, Owned, settings_of
+from .private import EXTRA_STATE
 from .shards import Placed
 
 _STAGE_2, _STAGE_3 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"
@@ -220,3 +223,12 @@ def with_engine_parts(state: Mapping[Any, Any], among: Any = None) -> Mapping[An
         raise UnsupportedValueError(f"The name {min(taken)} is needed for the DeepSpeed engine.\nChoose another.")
     added = {name: part for name, part in added.items() if among is None or name in among}
     return ChainMap(state, added) if added else state  # type: ignore[arg-type]
+
+
+def is_owner_of(modules: Iterable[nn.Module]) -> bool:
+    """Also without its engine. Its parameters are then empty, or copies that the next step overwrites."""
+    return "deepspeed" in sys.modules and any(
+        wrappers.is_engine(module)
+        or any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in private.own_parameters(module).values())
+        for module in modules
+    )

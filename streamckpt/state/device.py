@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -12,6 +11,8 @@ import torch
 from ..engine.arena import Arena
 from ..format.errors import warn
 from ..format.text import name_size
+from . import private
+from .host_copy import Pairs
 
 _PORTABLE = 1  # cudaHostRegisterPortable: page-locked for all devices.
 
@@ -27,7 +28,7 @@ class Device(Protocol):
     def side_follows_compute(self) -> None:
         """Later work on the side stream waits for the work that the compute stream has now."""
 
-    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    def copy(self, pairs: Pairs) -> Any:
         """Queues (destination, source) copies on the side stream, and returns an event that follows them."""
 
     def compute_waits(self, event: Any) -> None: ...
@@ -59,10 +60,9 @@ class Cuda:
     def side_follows_compute(self) -> None:
         self._side.wait_stream(torch.cuda.current_stream(self._device))
 
-    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    def copy(self, pairs: Pairs) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._side):
-            for destination, source in pairs:
-                destination.copy_(source, non_blocking=True)
+            private.copy_all(pairs, non_blocking=True)
             event = torch.cuda.Event(blocking=True)  # A host that waits for it sleeps rather than spins.
             event.record(self._side)
         return event

@@ -13,7 +13,8 @@ from ..format.errors import UnsupportedValueError
 from ..format.names import Path, component, dotted
 from . import private
 from .layout import Layout
-from .modules import EXTRA_STATE, Member, ModuleView
+from .modules import Member, ModuleView
+from .private import EXTRA_STATE
 from .shards import Placed
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -148,6 +147,12 @@ class Layout:
             raise LayoutError(f"ParamDistMeta does not say where dp_rank {rank} begins.\nPass zero_sizes=[...].")
         return layout.flat(start, start + own)
 
+    def __hash__(self) -> int:
+        if "_hash" not in vars(self):  # Each save asks several times for each tensor.
+            vars(self)["_hash"] = hash((self.full_shape, self._runs, self._flat or ()))
+        found: int = vars(self)["_hash"]
+        return found
+
     def __repr__(self) -> str:
         flat = "" if self._flat is None else f", flat (start, length) {list(self._flat)}"
         return f"<Layout of {self.full_shape}: (start, length) by dimension {[list(r) for r in self._runs]}{flat}>"
@@ -177,7 +182,7 @@ def _megatron(record: Any, shape: Iterable[int], rank: int, size: int) -> Layout
 
 def _changed(layout: Layout, **fields: object) -> Layout:
     new = object.__new__(Layout)
-    new.__dict__.update(vars(layout), **fields)
+    new.__dict__.update({name: vars(layout)[name] for name in ("full_shape", "_runs", "_flat")}, **fields)
     return new
 
 
@@ -204,7 +209,6 @@ def select(layout: Layout, dim: int, ranges: Iterable[tuple[int, int]]) -> Layou
     return _changed(layout, _runs=tuple(runs))
 
 
-@functools.lru_cache(maxsize=8192)
 def cuts(layout: Layout) -> tuple[Cut, ...]:
     selection = Box.whole(tuple(map(length_of, layout._runs)))
     placed = [zip(runs, itertools.accumulate((n for _, n in runs), initial=0), strict=False) for runs in layout._runs]

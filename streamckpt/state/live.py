@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,26 +22,6 @@ from .optimizers import OptimizerView, Owned
 from .tree import VALUES, Parts, holds_live, is_stateful, items_of
 
 Layouts = Mapping[str, Layout | None] | None
-
-# The objects that a failed restore left half changed. Saving one would pass the mixture off as a checkpoint.
-_half_restored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def set_half_restored(objects: Iterable[object], half: bool) -> None:
-    for each in objects:
-        if half:
-            with contextlib.suppress(TypeError):  # It takes no weak reference.
-                _half_restored[id(each)] = each
-        else:
-            _half_restored.pop(id(each), None)
-
-
-def refuse_half_restored(path: Path, objects: Iterable[object]) -> None:
-    if _half_restored and any(id(each) in _half_restored for each in objects):
-        raise UsageError(
-            f"{show(path)} was left partly restored by a load that failed, so it cannot be saved.\n"
-            "Restore it from a good checkpoint first."
-        )
 
 
 class naming:
@@ -89,7 +67,7 @@ def _kind_of_view(modules: list[nn.Module]) -> type[ModuleView]:
         view
         for view, applies in (
             (FlatView, any(map(private.is_fsdp1, kinds))),
-            (deepspeed.EngineView, wrappers.belongs_to_deepspeed(modules)),
+            (deepspeed.EngineView, deepspeed.is_owner_of(modules)),
             (MegatronView, any(map(wrappers.is_megatron, kinds))),
             (GeminiView, any(map(wrappers.is_gemini, kinds))),
         )

@@ -69,6 +69,7 @@ class Feed:
         self.loader: Any = loader
         self._generators = generators_of(loader, generators)
         self._resumed = resumed
+        self.total = 0  # Of the last loop over it, by which a restart knows whose position this is.
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._taken = 0
         self._epoch_start: Any = None  # The random states from which this epoch's order and worker seeds were drawn.
@@ -106,6 +107,7 @@ class Feed:
         return {
             "epoch": self._epoch,
             "taken": self._taken,
+            "total": self.total,
             "length": _length(self.loader),
             "epoch_start": self._epoch_start,
             "first_start": self._first_start,
@@ -162,7 +164,7 @@ def read_loader(loader: Any) -> Position:
     unstarted = private.is_torchdata_loader(loader) and not private.loader_has_iterator(loader)
     epochs = [member.epoch for member in _family(loader) if type(getattr(member, "epoch", None)) is int]
     return {
-        "state": (loader.next_iter_state or {}) if unstarted else loader.state_dict(),
+        "state": private.loader_state_to_come(loader) if unstarted else loader.state_dict(),
         "epoch": epochs[0] if epochs else None,
         "generators": generators_of(loader),
     }

@@ -13,6 +13,7 @@ from torch import nn
 from ..format.errors import UnsupportedValueError
 from .layout import Layout, local_shape, select
 from .modules import ModuleView, key_name
+from .private import EXTRA_STATE
 from .shards import Placed, is_dtensor
 
 # By module: which tensors it had, and their layouts. Asking again would cost each save milliseconds a layer.
@@ -67,7 +68,7 @@ def _layouts(module: Any) -> Iterator[tuple[int, Layout | None]]:
         return
     metadata = {"dp_cp_group": _groups().get_data_parallel_group(with_context_parallel=True)}
     for name, record in module.sharded_state_dict(metadata=metadata).items():
-        if isinstance(tensor := getattr(record, "data", None), torch.Tensor) and not name.endswith("_extra_state"):
+        if isinstance(tensor := getattr(record, "data", None), torch.Tensor) and not name.endswith(EXTRA_STATE):
             pieces = record.build() if hasattr(record, "build_fn") else [record]
             yield id(tensor), _layout(name, tensor, pieces)
 

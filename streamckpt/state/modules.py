@@ -17,9 +17,8 @@ from .layout import Layout
 from .pretrained import Pretrained
 from .shards import EVERYWHERE, Placed, is_dense, placed_shards
 
-EXTRA_STATE = "_extra_state"
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
-_COMPOSABLE = ("torch.distributed.fsdp", "torch.distributed._composable")
+_COMPOSABLE = ("torch.distributed.fsdp", private.COMPOSABLE)
 
 
 class Member(NamedTuple):
@@ -104,7 +103,7 @@ class ModuleView:
 
     def is_tensor(self, path: Path) -> bool:
         """Whether the item is restored in place. Extra state goes to the module's own code, whatever it is."""
-        return path[-1] != EXTRA_STATE and is_dense(self.items[path])
+        return path[-1] != private.EXTRA_STATE and is_dense(self.items[path])
 
     def unsaved(self) -> Iterator[tuple[Path, torch.Tensor]]:
         """The non-persistent buffers."""

@@ -14,6 +14,10 @@ from torch import nn
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # The ones among them that state_dict() leaves out by itself.
 HIDDEN = WRAPPED - {"_orig_mod"}
+EXTRA_STATE = "_extra_state"
+# The modules whose classes and functions wrap a user's, and the classes in the pickle of DCP's metadata.
+COMPOSABLE, COMPILER = "torch.distributed._composable", "torch._dynamo."
+DCP_RECORDS, DCP_LAYOUT = ("_StorageInfo", "_MEM_FORMAT_ENCODING"), "_get_layout"
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -26,6 +30,12 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     # to_local() goes through autograd and costs ten times as much.
     local: torch.Tensor = dtensor._local_tensor
     return local
+
+
+def copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]], *, non_blocking: bool = False) -> None:
+    """(destination, source) pairs, in one call and so with one release of the GIL."""
+    if pairs:
+        torch._foreach_copy_([each for each, _ in pairs], [each for _, each in pairs], non_blocking)
 
 
 def split_factor(placement: object) -> int | None:
@@ -57,9 +67,13 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def has_versions(state_dict: object) -> bool:
+    return hasattr(state_dict, "_metadata")
+
+
 def keep_versions(source: Any, target: Any) -> None:
     """load_state_dict reads each module's version from an attribute of the dict."""
-    if hasattr(source, "_metadata"):
+    if has_versions(source):
         target._metadata = source._metadata
 
 
@@ -85,6 +99,11 @@ def is_torchdata_loader(loader: object) -> bool:
 
 def loader_has_iterator(loader: Any) -> bool:
     return loader._iterator is not None
+
+
+def loader_state_to_come(loader: Any) -> Any:
+    """What an unstarted loader was told to go on from."""
+    return loader.next_iter_state or {}
 
 
 def loader_is_running(loader: Any) -> bool:

@@ -199,6 +199,7 @@ class Ranks:
             opened: list[Runtime] = []
             self.agree(call, lambda: opened.append(stack.enter_context(Runtime(url, options, self.timeout))))
             stack.pop_all()
+        opened[0].storage.has_neighbours = self.size > 1
         return opened[0]
 
     def combine(self, call: str, tensor: torch.Tensor) -> None:

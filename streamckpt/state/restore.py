@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,19 +13,18 @@ from ..engine.arena import Descriptor
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Module, Omitted, Slot
-from ..format.errors import CheckpointError, RankMismatchError, ResizeError, StateMismatchError
+from ..format.errors import RankMismatchError, ResizeError, StateMismatchError
 from ..format.names import INTERNAL, RANDOM, Path, dotted
 from ..format.records import MetaHead
 from . import loaders, randomness, staging
 from .binding import Binder
 from .choice import Choice, Findings
 from .deepspeed import with_engine_parts
-from .live import Live, set_half_restored
+from .live import Live
 from .messages import check_only, explain_names, name_all, unused_of, warn_about
+from .partial import changing
 from .ranks import Ranks, union
 from .saved import Node, Saved
-
-PARTIAL = "The state is now partly restored, and cannot be saved until a restore succeeds."
 
 
 class Outcome(NamedTuple):
@@ -85,19 +83,6 @@ def locate(runtime: Runtime, ranks: Ranks, call: str, step: int | None) -> Place
     return place
 
 
-@contextlib.contextmanager
-def _changing(objects: list[object]) -> Iterator[None]:
-    set_half_restored(objects, True)
-    try:
-        yield
-    except CheckpointError as error:
-        error.args = (f"{error}\n{PARTIAL}",)
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{type(error).__name__}: {error}\n{PARTIAL}") from error
-    set_half_restored(objects, False)
-
-
 class InPlace:
     def __init__(
         self,
@@ -123,7 +108,8 @@ class InPlace:
         saved = self.binder.saved
         reader = saved.reader
         reader.arenas = arenas
-        with _changing(self.binder.touched):
+        part = self.choice.only.patterns, self.choice.exclude.patterns
+        with changing(self.binder.touched, part if any(part) else None):
             self.overwritten |= self.binder.targets.in_place
             ranks.agree(call, self.read)
             # Separately, since a load_state_dict may use collectives, and would hang if one rank had dropped out.

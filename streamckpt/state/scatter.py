@@ -12,8 +12,9 @@ from ..format.errors import StateMismatchError
 from ..format.text import printable, some
 from . import staging
 from .gather import ROOT, rooted, zeros
-from .live import Layouts, Live, naming, set_half_restored
+from .live import Layouts, Live, naming
 from .modules import key_name
+from .partial import changing
 from .ranks import Ranks, union
 from .shards import Spread, bits, is_dense, raw, spread
 from .tree import VALUES
@@ -40,11 +41,9 @@ class Scatter:
             problems += [f"{label}: {some(map(printable, names))}. Pass strict=False to go without."] if names else []
         if problems:
             raise StateMismatchError("\n".join(["The state dict does not fit. Nothing was changed.", *problems[:12]]))
-        touched = [sub for view in self._views for sub in view.submodules]
-        set_half_restored(touched, True)
-        self._copy()
-        ranks.agree(call, self._finish)
-        set_half_restored(touched, False)
+        with changing([sub for view in self._views for sub in view.submodules]):
+            self._copy()
+            ranks.agree(call, self._finish)
         return missing, unexpected
 
     def _describe(self) -> dict[str, tuple[str, Shape] | bytes]:

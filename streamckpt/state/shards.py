@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..format.dtypes import ITEM_SIZE
 from ..format.errors import LayoutError, UnsupportedValueError
 from ..format.values import unsupported
 from . import private
-from .layout import Layout, chunk, cuts, extent_of, is_flat, local_shape, select
+from .layout import Cut, Layout, chunk, cuts, extent_of, is_flat, local_shape, select
 
 CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype) and name in ITEM_SIZE}
@@ -24,6 +25,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NUMPY_NAMES = {np.dtype(name): name for name in DTYPES if name in np.sctypeDict}
 EVERYWHERE = sys.maxsize
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# By the id of a mesh: the layouts of its DTensors, and its size. Asking the mesh takes longer than all the rest.
+_placed_on: dict[int, dict[Hashable, tuple[Layout, int]]] = {}
 
 
 class Placed(NamedTuple):
@@ -105,7 +108,7 @@ def spread(value: Any, layout: Layout | None = None) -> Spread:
         shape, boxes = _whole(local.shape)
         views = [local] if boxes else []
     else:
-        shape, boxes, views = layout.full_shape, tuple(cut.box for cut in cuts(layout)), _views(local, layout)
+        shape, boxes, views = layout.full_shape, *_boxes_and_views(local, layout)
     return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known, None if boxes else owner)
 
 
@@ -153,30 +156,42 @@ def _spread_shards(sharded: Any) -> Spread:
     return Spread(shape, DTYPE_NAMES[local.dtype], tuple(boxes), views, local, Layout(shape), 1, sharded)
 
 
-def _views(local: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
-    expected, found = local_shape(layout), cuts(layout)
+@functools.lru_cache(maxsize=8192)
+def _geometry(layout: Layout) -> tuple[Shape, tuple[Cut, ...], tuple[Box, ...]]:
+    found = cuts(layout)
+    return local_shape(layout), found, tuple(cut.box for cut in found)
+
+
+def _boxes_and_views(local: torch.Tensor, layout: Layout) -> tuple[tuple[Box, ...], list[torch.Tensor]]:
+    expected, found, boxes = _geometry(layout)
     if not is_flat(layout):
         if local.shape != expected and (local.numel() or math.prod(expected)):
             raise LayoutError(f"its local shape is {tuple(local.shape)}, but its layout selects {expected}")
-        return [local] if len(found) == 1 else [local[cut.local] for cut in found]
+        return boxes, [local] if len(found) == 1 else [local[cut.local] for cut in found]
     if local.numel() < expected[0]:
         raise LayoutError(f"it has {local.numel()} local elements, but its layout selects {expected[0]}")
     if local.ndim != 1 and not local.is_contiguous():
         raise LayoutError("it has a flat layout, so it must be contiguous")
     line = local.view(-1)
-    return [line[cut.start : cut.start + math.prod(cut.shape)].view(cut.shape)[cut.local] for cut in found]
+    return boxes, [line[cut.start : cut.start + math.prod(cut.shape)].view(cut.shape)[cut.local] for cut in found]
 
 
 def _place_dtensor(dtensor: Any) -> Placed:
     mesh, local = dtensor.device_mesh, private.local_tensor(dtensor)
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:  # This rank is outside the mesh.
-        return Placed(local, Layout(dtensor.shape).flat(0, 0))
-    place = tuple(zip(dtensor.placements, coordinate, mesh.shape, strict=True))
-    return Placed(local, _dtensor_layout(dtensor.shape, place, local.shape), mesh.size())
+    if id(mesh) not in _placed_on:
+        _placed_on[id(mesh)] = {}
+        weakref.finalize(mesh, _placed_on.pop, id(mesh), None)
+    known, key = _placed_on[id(mesh)], (dtensor.shape, dtensor.placements, local.shape)
+    if (found := known.get(key)) is None:
+        if (coordinate := mesh.get_coordinate()) is None:  # This rank is outside the mesh.
+            return Placed(local, Layout(dtensor.shape).flat(0, 0))
+        place = tuple(zip(dtensor.placements, coordinate, mesh.shape, strict=True))
+        if len(known) >= 8192:
+            known.clear()
+        found = known[key] = _dtensor_layout(dtensor.shape, place, local.shape), mesh.size()
+    return Placed(local, *found)
 
 
-@functools.lru_cache(maxsize=8192)
 def _dtensor_layout(shape: Shape, place: tuple[tuple[Any, int, int], ...], local: Shape) -> Layout:
     from torch.distributed.tensor import Replicate, Shard
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import math
+import threading
 import time
 import weakref
 from collections import defaultdict
@@ -16,7 +17,6 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -24,11 +24,14 @@ from ..engine.arena import Arena
 from ..engine.plan import SAMPLES, Plan
 from ..format.codec import checksum
 from . import device as seam
+from . import private
 from .capture import Source
 from .device import Device, Pinned
-from .shards import CARRIERS, raw
+from .host_copy import HostCopy, Pairs
+from .shards import raw
 
-Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+_LARGE = 1 << 20
+_COPIED_EXACTLY = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64})
 _ROOM_TO_GROW = 1 << 20
 
 _stagers: weakref.WeakSet[Stager] = weakref.WeakSet()
@@ -52,14 +55,16 @@ def finish_all() -> None:
 
 
 class Stager:
-    def __init__(self) -> None:
+    def __init__(self, helpers: int) -> None:
+        """So many threads of the pool may copy beside the caller while it waits."""
+        self._helpers, self._unneeded = helpers, threading.Event()
         self.on_wait: Callable[[float], None] = lambda seconds: None  # Told how long a fence blocked the host.
         self._memory: Pinned | None = None
         self._plan: Plan | None = None
         self._destinations: dict[int, torch.Tensor] = {}
         self._staged: Future[None] | None = None
         self._late_events: list[tuple[Device, Any]] = []
-        self._late_on_host = False
+        self._late_on_host = HostCopy([])
         _stagers.add(self)
 
     @property
@@ -81,12 +86,18 @@ class Stager:
             self._memory = Pinned(plan.size + creeping * _ROOM_TO_GROW)
         self._plan = plan
 
-    def _destination(self, start: int, like: torch.Tensor) -> torch.Tensor:
-        if start not in self._destinations:
+    def fault_in(self, pool: Executor) -> None:
+        """In the background, so that the first save does not pay for the arena's pages."""
+        self._unneeded = threading.Event()
+        pool.submit(self.arena.fault_in, self._unneeded)
+
+    def _pair(self, start: int, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        destination = self._destinations.get(start)
+        if destination is None or destination.dtype is not source.dtype:
             assert self._memory is not None
-            window = self._memory.bytes[start : start + like.nbytes]
-            self._destinations[start] = window.view(CARRIERS[like.element_size()]).view(like.shape)
-        return self._destinations[start]
+            window = self._memory.bytes[start : start + source.nbytes]
+            destination = self._destinations[start] = window.view(source.dtype).view(source.shape)
+        return destination, source
 
     def stage(self, sources: dict[int, Source], pool: Executor, turn: int, then: Callable[[], None]) -> Future[None]:
         """Copies or queues all that could change before the next fence.
@@ -95,53 +106,59 @@ class Stager:
         returns.
         """
         self._staged = Future()
+        self._unneeded.set()
         try:
-            late, events, keep_alive = self._start(sources, turn)
-            if late or events:
-                self._staged = pool.submit(_complete, late, events, keep_alive, then)
+            keep_alive = self._start(sources, pool, turn)
+            if self._late_on_host or self._late_events:
+                self._staged = pool.submit(_complete, self._late_on_host, self._late_events, keep_alive, then)
             else:
                 then()
                 self._staged.set_result(None)
         except BaseException as error:  # The other ranks have gone on, so this must reach them as a failed save.
+            self._late_on_host = HostCopy([])
             self._staged.set_exception(error)
             if not isinstance(error, Exception):
                 raise
         return self._staged
 
     @torch.inference_mode()
-    def _start(self, sources: dict[int, Source], turn: int) -> tuple[Pairs, list[tuple[Device, Any]], list[Any]]:
+    def _start(self, sources: dict[int, Source], pool: Executor, turn: int) -> list[Any]:
         assert self._plan is not None and self._memory is not None
         now: dict[Device | None, Pairs] = defaultdict(list)
         late: dict[Device | None, Pairs] = defaultdict(list)
-        for copy in self._plan.copies:
-            source = sources[copy.source]
-            view = raw(source.views[copy.part])
-            device = seam.device_of(view)
-            deferred = source.deferred and (device is not None or view.is_cpu)
-            (late if deferred else now)[device].append((self._destination(copy.start, view), view))
+        large: Pairs = []
+        for at, part, start in self._plan.copies:
+            views, deferred = sources[at]
+            device = seam.device_of(view := views[part])
+            if device is None and view.is_cpu and (deferred or view.nbytes >= _LARGE):
+                (late[None] if deferred else large).append(self._pair(start, raw(view)))
+            else:
+                (late if deferred and device else now)[device].append(self._pair(start, _exact(view)))
         for each in self._plan.samples:
             view = sample(raw(sources[each.source].views[each.part]), each.length, None if each.head else turn)
-            now[seam.device_of(view)].append((self._destination(each.start, view), view))
+            now[seam.device_of(view)].append(self._pair(each.start, view))
         if late:
             install_step_hook()
 
         devices = [device for device in now | late if device is not None]
         for device in devices:
             self._memory.pin(device)
-        self._late_events, self._late_on_host = [], False
+        self._late_events, at_once = [], HostCopy(large)
         try:
             for device in devices:
                 device.side_follows_compute()
                 device.compute_waits(device.copy(now[device]))
                 self._late_events.append((device, device.copy(late[device])))
-            for destination, view in now[None]:
-                destination.copy_(view)
+            private.copy_all(now[None])
+            for _ in range(self._helpers if at_once else 0):
+                pool.submit(at_once.help)
+            at_once.finish()
         except BaseException:
             for device in devices:  # The queued copies still read their sources and write the arena.
                 device.host_waits(device.copy([]))
             raise
-        self._late_on_host = bool(late[None])
-        return late[None], self._late_events, [now, late]
+        self._late_on_host = HostCopy(late[None])
+        return [now, late]
 
     def fence(self) -> None:
         """After this the live tensors may be changed. For those on a GPU, only the compute stream waits."""
@@ -155,14 +172,21 @@ class Stager:
             self.on_wait(time.perf_counter() - began)
 
     def finish(self) -> None:
-        if self._staged is not None:
+        if self._staged is not None and not self._staged.done():
+            self._late_on_host.help()
             concurrent.futures.wait([self._staged])  # The save reports an error, if there was one.
 
     def close(self) -> None:
+        self._unneeded.set()
         self.finish()
         if self._memory is not None:
             self._memory.close()
         self._memory, self._plan, self._destinations = None, None, {}
+
+
+def _exact(view: torch.Tensor) -> torch.Tensor:
+    """Something whose copy has the bits of its values. A view of them as integers costs as much as a small copy."""
+    return view if view.dtype in _COPIED_EXACTLY and view.is_contiguous() and not view.is_neg() else raw(view)
 
 
 def fingerprint(view: torch.Tensor, turn: int | None = 0) -> str:
@@ -185,14 +209,13 @@ def sample(view: torch.Tensor, count: int, turn: int | None) -> torch.Tensor:
     return torch.take(view, torch.arange(first, first + step * count, step, device=view.device))
 
 
-def _complete(late: Pairs, events: list[tuple[Device, Any]], keep_alive: list[Any], then: Callable[[], None]) -> None:
+def _complete(
+    late: HostCopy, events: list[tuple[Device, Any]], keep_alive: list[Any], then: Callable[[], None]
+) -> None:
     try:
-        for destination, source in late:
-            np.copyto(destination.numpy(), source.numpy())  # torch would take all of training's cores for it.
+        late.finish()
     finally:
         for device, event in events:
             device.host_waits(event)
-        # Until now, the allocator could have given a source that the user dropped to another tensor.
-        keep_alive.clear()
-        late.clear()
+        keep_alive.clear()  # Until now, a source that the user dropped must not go to another tensor.
     then()

@@ -15,7 +15,7 @@ from ..format.names import Path
 from . import private
 from .modules import ModuleView, key_name, own_class, unwrap
 
-_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "deepspeed.", "colossalai.")
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", private.COMPILER, "deepspeed.", "colossalai.")
 
 
 def rebuild(view: ModuleView, full: Mapping[str, Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -41,9 +41,15 @@ def _join_tensor(parts: list[Any]) -> torch.Tensor:
     return tensor
 
 
+def _join_dtype(name: str) -> torch.dtype:
+    if name not in _ALL_DTYPES:  # No damage, so no reason to fall back.
+        raise UnsupportedValueError(f"this version of torch lacks the dtype {name!r:.80}")
+    return _ALL_DTYPES[name]
+
+
 VALUES = Values(
     [
-        Kind("torch.dtype", torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), _ALL_DTYPES.__getitem__),
+        Kind("torch.dtype", torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), _join_dtype),
         Kind("torch.device", torch.device, str, torch.device),
         Kind("torch.Size", torch.Size, list, torch.Size),
         Kind("torch.Tensor", torch.Tensor, _split_tensor, _join_tensor),

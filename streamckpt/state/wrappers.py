@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
 from ..format.errors import UnsupportedValueError
-from . import private
 
 # By package. They look like any module or optimizer, but each rank holds only a part.
 _NOT_UNDERSTOOD = {
@@ -76,15 +71,6 @@ def is_peft(value: object) -> bool:
 
 def is_accelerated_loader(value: object) -> bool:
     return _is(value, "accelerate", "DataLoaderAdapter")
-
-
-def belongs_to_deepspeed(modules: Iterable[nn.Module]) -> bool:
-    """Also without its engine. Its parameters are then empty, or copies that the next step overwrites."""
-    return "deepspeed" in sys.modules and any(
-        is_engine(module)
-        or any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in private.own_parameters(module).values())
-        for module in modules
-    )
 
 
 def unaccelerated(value: Any) -> Any:

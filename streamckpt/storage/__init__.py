@@ -9,10 +9,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from ..format.errors import MissingExtraError, UsageError
-from .base import Blocks, Storage
+from .base import Block, Storage
 from .local import UMASK, LocalStorage, final_name
 
-__all__ = ["Blocks", "Storage", "StorageOptions", "Url", "final_name", "open_storage", "pinned"]
+__all__ = ["Block", "Storage", "StorageOptions", "Url", "final_name", "open_storage", "pinned"]
 
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None

@@ -73,6 +73,7 @@ class Storage(ABC):
         in_url = [part for found in _SECRET_IN_URL.findall(url) for part in (found, found.partition(":")[2])]
         self._secrets = [secret for secret in _secrets(options) + in_url if len(secret) > 3]
         self._options, self._reached = dict(options), False
+        self.has_neighbours = False  # Whether other ranks may read the same bytes, and gain from a shared cache.
         self.pace: Callable[[int], Awaitable[None]] | None = None  # Awaited before so many bytes are streamed.
 
     async def portable_options(self) -> dict[str, Any]:
@@ -88,6 +89,10 @@ class Storage(ABC):
 
     async def read(self, key: str, start: int, stop: int) -> bytes:
         """Bytes [start, stop), or fewer where the file ends earlier."""
+        return bytes(await self.read_block(key, start, stop))
+
+    async def read_block(self, key: str, start: int, stop: int) -> Block:
+        """The same with no copy."""
         return await self._request("read", key, lambda: self._read(key, start, stop)) if stop > start else b""
 
     async def put(self, key: str, data: bytes, *, exclusive: bool = False) -> None:
@@ -99,18 +104,17 @@ class Storage(ABC):
             if await self.read(key, 0, len(data) + 1) != data:
                 raise
 
-    async def replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
-        """Replaces a small file if `allowed`, which may read it, says so. Returns whether it did.
+    async def replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> None:
+        """Replaces a small file if `allowed`, which may read it, says so.
 
         Raises CheckpointExistsError if another writer has replaced it since, however long ago `allowed` answered.
         """
-        return await self._request("write", key, lambda: self._replace(key, data, allowed))
+        await self._request("write", key, lambda: self._replace(key, data, allowed))
 
-    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> None:
         """For a backend that has no way to tell."""
-        if replacing := await allowed():
+        if await allowed():
             await self._put(key, data, False)
-        return replacing
 
     async def stream(self, key: str, source: Blocks) -> None:
         """Writes a large file durably. A failure leaves no part of it behind, if storage still answers."""
@@ -217,7 +221,7 @@ class Storage(ABC):
         return StorageError(what + "Check the URL, and that the storage is up.")
 
     @abstractmethod
-    async def _read(self, key: str, start: int, stop: int) -> bytes: ...
+    async def _read(self, key: str, start: int, stop: int) -> Block: ...
 
     @abstractmethod
     async def _put(self, key: str, data: bytes, exclusive: bool) -> None: ...

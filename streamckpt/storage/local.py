@@ -13,10 +13,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-import aiofiles
 import aiofiles.os
 
 from .base import Block, Storage
+from .direct import Appender, read_range
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
@@ -39,8 +39,8 @@ class LocalStorage(Storage):
     def _is_passing(self, error: Exception) -> bool:
         return isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT)
 
-    async def _read(self, key: str, start: int, stop: int) -> bytes:
-        return await asyncio.to_thread(_read_range, self.url_of(key), start, stop)
+    async def _read(self, key: str, start: int, stop: int) -> Block:
+        return await asyncio.to_thread(read_range, self.url_of(key), start, stop, not self.has_neighbours)
 
     async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
         async with self._written(key, _once(data)) as temporary:
@@ -50,29 +50,29 @@ class LocalStorage(Storage):
         async with self._written(key, blocks) as temporary:
             await asyncio.to_thread(_publish, temporary, self.url_of(key), False)
 
-    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> None:
         async with self._written(key, _once(data)) as temporary:
             # Whoever comes later takes our temporary file away before it looks, so our rename cannot undo its own.
             await asyncio.to_thread(_remove_rivals, temporary)
             if not await allowed():
-                return False
+                return
             try:
                 await asyncio.to_thread(_publish, temporary, self.url_of(key), False)
             except FileNotFoundError:
                 raise FileExistsError("another writer is replacing it") from None
-        return True
 
     @contextlib.asynccontextmanager
     async def _written(self, key: str, blocks: AsyncIterator[Block]) -> AsyncIterator[str]:
         folder, name = os.path.split(self.url_of(key))
         temporary = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.tmp")
         try:
-            await asyncio.to_thread(_create, temporary, self.url, self._options.get(UMASK))
-            async with aiofiles.open(temporary, "r+b") as file:
+            file = await asyncio.to_thread(_create, temporary, self.url, self._options.get(UMASK))
+            try:
                 async for block in blocks:
-                    await file.write(block)
-                await file.flush()
-                await asyncio.to_thread(os.fsync, file.fileno())
+                    await asyncio.to_thread(file.write, block)
+                await asyncio.to_thread(file.sync)
+            finally:
+                await asyncio.to_thread(file.close)
             yield temporary
         finally:
             with contextlib.suppress(OSError):
@@ -102,26 +102,20 @@ class LocalStorage(Storage):
         await asyncio.to_thread(_sync_folder, self.url_of(key))
 
 
-def _read_range(path: str, start: int, stop: int) -> bytes:
-    # One trip to a thread, where aiofiles would make four.
-    with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(stop - start)
-
-
 async def _once(data: bytes) -> AsyncIterator[Block]:
     yield data
 
 
-def _create(path: str, root: str, umask: int | None) -> None:
-    for tries_left in (2, 1, 0):  # Whoever deletes the last file of a folder takes the folder too.
-        try:
-            _make_folder(os.path.dirname(path), root, umask)
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~(umask or 0)))
-            return _widen(path, 0o666, umask)
-        except FileNotFoundError:
-            if not tries_left:
-                raise
+def _create(path: str, root: str, umask: int | None, tries: int = 3) -> Appender:
+    try:
+        _make_folder(os.path.dirname(path), root, umask)
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~(umask or 0)))
+        _widen(path, 0o666, umask)
+    except FileNotFoundError:  # Whoever deletes the last file of a folder takes the folder too.
+        if tries == 1:
+            raise
+        return _create(path, root, umask, tries - 1)
+    return Appender(path)
 
 
 def _widen(path: str, mode: int, umask: int | None) -> None:

@@ -147,19 +147,17 @@ class S3Storage(Storage):
                 raise
             await self._put(key, data, False)  # This server has no conditional writes.
 
-    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> bool:
+    async def _replace(self, key: str, data: bytes, allowed: Callable[[], Awaitable[bool]]) -> None:
         try:
             version = (await self._call("head_object", Key=self._prefix + key, **self._fs.req_kw))["ETag"]
-            if not await allowed():
-                return False
-            await self._call("put_object", Key=self._prefix + key, Body=data, IfMatch=version)
+            if await allowed():
+                await self._call("put_object", Key=self._prefix + key, Body=data, IfMatch=version)
         except OSError as error:
             if _code(error)[1] in (404, 412):
                 raise FileExistsError("the object has changed") from error.__cause__
             if _code(error)[1] != 501:
                 raise
             await self._put(key, data, False)
-        return True
 
     async def _exists(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")

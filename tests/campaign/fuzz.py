@@ -128,7 +128,7 @@ def _chunks(count, seed):
     chance, counts, samples = random.Random(seed), Counter(), []
     torch.manual_seed(seed)
     for tensor in (torch.randn(3000), torch.randn(3000).bfloat16(), torch.zeros(3000).double()):
-        raw, out = tensor.view(torch.uint8).numpy(), np.empty(tensor.nbytes + codec.MAX_OVERHEAD, np.uint8)
+        raw, out = tensor.view(torch.uint8).numpy(), np.empty(tensor.nbytes + codec.SLACK, np.uint8)
         samples.append((raw, out[: codec.encode(raw, tensor.itemsize, out)].tobytes()))
     _cap_memory()
     for _ in range(count):

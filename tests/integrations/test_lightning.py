@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import streamckpt
-from streamckpt.integrations.lightning import Checkpoint
+from streamckpt.integrations.lightning import CheckpointCallback
 from tests.support import models
 from tests.support.compare import assert_same, assert_same_items, full
 from tests.support.faults import stalled_writer
@@ -110,7 +110,11 @@ def fit(url, strategy, kind, init, limits, act=lambda trainer: None, **options):
         enable_progress_bar=False,
         enable_model_summary=False,
         val_check_interval=2,
-        callbacks=[diary, *limits.pop("callbacks", ()), *([Checkpoint(url, **{"every": 1} | options)] if url else [])],
+        callbacks=[
+            diary,
+            *limits.pop("callbacks", ()),
+            *([CheckpointCallback(url, **{"every": 1} | options)] if url else []),
+        ],
         enable_checkpointing=url is not None,
         **limits,
     )

@@ -6,6 +6,7 @@ import errno
 import threading
 from unittest import mock
 
+from streamckpt.storage import Storage
 from streamckpt.storage.local import LocalStorage
 
 
@@ -49,11 +50,14 @@ def disk_full(when=lambda key: key.endswith(".data")):
 
 @contextlib.contextmanager
 def data_reads():
-    """The sizes of the reads from data files."""
-    sizes = []
-    with intercept(
-        lambda call, key, *span: call == "read" and key.endswith(".data") and sizes.append(span[1] - span[0])
-    ):
+    """The sizes of the reads from data files, on any storage."""
+    sizes, read = [], Storage.read_block
+
+    async def counted(self, key, start, stop):
+        sizes.extend([stop - start] * key.endswith(".data"))
+        return await read(self, key, start, stop)
+
+    with mock.patch.object(Storage, "read_block", counted):
         yield sizes
 
 

@@ -16,20 +16,28 @@ def read_json(path):
     first, second = path.read_bytes().split(b"\n", 1)
     document = json.loads(first + second)
     assert document["format"] == 1
-    assert checksum(first[first.index(b'"body_size"') :] + b"\n") == document["checksum"]
+    assert checksum(first[first.index(b'"format"') :] + b"\n") == document["checksum"]
     assert (len(second), checksum(second)) == (document["body_size"], document["body_checksum"])
     return document
 
 
-def write_json(path, head, body):
+def write_json(path, head, body, version=1):
     """With valid checksums, whatever it says. Returns the checksum."""
     second = f'"body":{body if isinstance(body, str) else json.dumps(body)}}}\n'.encode()
-    rest = f'"body_size":{len(second)},"body_checksum":"{checksum(second)}","head":{json.dumps(head)},\n'.encode()
-    path.write_bytes(f'{{"format":1,"checksum":"{checksum(rest)}",'.encode() + rest + second)
+    sums = f'"body_size":{len(second)},"body_checksum":"{checksum(second)}"'
+    rest = f'"format":{version},{sums},"head":{json.dumps(head)},\n'.encode()
+    path.write_bytes(f'{{"checksum":"{checksum(rest)}",'.encode() + rest + second)
     return checksum(rest)
 
 
-def _decode(chunk):
+def make_newer(path):
+    """As a later release might write it."""
+    write_json(path, read_json(path)["head"], {"unheard": "of"}, version=2)
+
+
+def decode(chunk, raw_size):
+    if len(chunk) == raw_size:
+        return chunk
     lanes, at = [], 1 + 6 * chunk[0]
     for width, method, size in struct.iter_unpack("<BBI", chunk[1:at]):
         data = chunk[at : (at := at + size)]
@@ -49,12 +57,14 @@ def read_tensors(folder):
         for size, digest, file, offset, stored in receipt["body"]["chunks"]:
             step, _, name = files[file][0].partition("/")
             home = folder if int(step.removeprefix("step-")) == attempt["step"] else folder.parent / step
-            raw = _decode((home / name).read_bytes()[offset : offset + stored])
+            raw = decode((home / name).read_bytes()[offset : offset + stored], size)
             assert (len(raw), checksum(raw)) == (size, digest)
             stream += raw
-        for index, (offset, size), start in receipt["body"]["pieces"]:
-            tensor = tensors[tuple(entries[index]["path"])]
+        start = 0
+        for index, box in receipt["body"]["pieces"]:
+            tensor, (offset, size) = tensors[tuple(entries[index]["path"])], receipt["body"]["boxes"][box]
             elements = np.frombuffer(stream, tensor.dtype, np.prod(size, dtype=int), start).reshape(size)
             tensor[tuple(slice(a, a + n) for a, n in zip(offset, size, strict=True))] = elements
+            start += elements.nbytes
     tensors |= {tuple(e["path"]): tensors[tuple(e["target"])] for e in entries if e["is"] == "link"}
     return {".".join(path): tensor for path, tensor in tensors.items()}

@@ -1,0 +1,121 @@
+"""A job of many ranks with the shapes of Llama-3-70B and AdamW. Its plans are real, and its receipts are generated."""
+
+import random
+from types import SimpleNamespace
+
+import msgspec
+import torch
+from torch import nn
+
+from streamckpt import Layout
+from streamckpt.engine import plan, writer
+from streamckpt.format.envelope import seal
+from streamckpt.format.names import RANDOM, Patterns
+from streamckpt.format.records import Chunk, DataFile, Digest, Receipt, ReceiptHead
+from streamckpt.state import restore
+from streamckpt.state.capture import Selection, capture
+from streamckpt.state.choice import Choice
+from streamckpt.state.layout import cuts, local_shape
+from streamckpt.state.tree import VALUES
+
+TOKEN = "0-0"
+_WIDTH, _INNER, _KEYS, _WORDS = 8192, 28672, 1024, 128256
+# The shape of each weight, and the dimension that tensor parallelism cuts.
+_LAYER = {
+    "q": ((_WIDTH, _WIDTH), 0),
+    "k": ((_KEYS, _WIDTH), 0),
+    "v": ((_KEYS, _WIDTH), 0),
+    "o": ((_WIDTH, _WIDTH), 1),
+    "gate": ((_INNER, _WIDTH), 0),
+    "up": ((_INNER, _WIDTH), 0),
+    "down": ((_WIDTH, _INNER), 1),
+    "input_norm": ((_WIDTH,), None),
+    "attention_norm": ((_WIDTH,), None),
+}
+_ENDS = {"embed": ((_WORDS, _WIDTH), 0), "norm": ((_WIDTH,), None), "head": ((_WORDS, _WIDTH), 0)}
+
+
+def _with_tensor_parallelism(shape, dim, rank, size):
+    return (Layout(shape) if dim is None else Layout(shape).split(dim, rank % 8, 8)).split(0, rank // 8, size // 8)
+
+
+SHARDINGS = {
+    "FSDP": lambda shape, dim, rank, size: Layout(shape).split(0, rank, size),
+    "HSDP": lambda shape, dim, rank, size: Layout(shape).split(0, rank % (size // 8), size // 8),
+    "FSDP and TP": _with_tensor_parallelism,
+}
+
+
+def _layouts(sharding, rank, size):
+    return {kind: SHARDINGS[sharding](*weight, rank, size) for kind, weight in (_LAYER | _ENDS).items()}
+
+
+def rank_state(sharding, rank, size, layers):
+    """The state and the layouts of one rank. Its memory is never touched, unless something is loaded into it."""
+    by_kind, model, layouts = _layouts(sharding, rank, size), nn.Module(), {}
+    model.layers = nn.ModuleList(nn.Module() for _ in range(layers))
+    owners = [("model", model, _ENDS), *((f"model.layers.{n}", each, _LAYER) for n, each in enumerate(model.layers))]
+    for prefix, owner, kinds in owners:
+        for kind in kinds:
+            owner.add_module(kind, part := nn.Module())
+            part.weight = nn.Parameter(torch.empty(local_shape(by_kind[kind])))
+            layouts[f"{prefix}.{kind}.weight"] = by_kind[kind]
+    optimizer = torch.optim.AdamW(model.parameters())
+    for weight in model.parameters():
+        moments = {name: torch.empty_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": torch.tensor(100.0), **moments}
+    return {"model": model, "optim": optimizer}, layouts
+
+
+def holdings_of(sharding, size, layers):
+    """What the ranks would tell each other, and the plain values of each schema."""
+    schemas, values, kinds, known, schema_of, tables = [], [], [], {}, [], []
+    for rank in range(size):
+        boxes = {kind: tuple(cut.box for cut in cuts(each)) for kind, each in _layouts(sharding, rank, size).items()}
+        if (pattern := tuple(map(len, boxes.values()))) not in known:  # The last ranks may have none of a weight.
+            state, layouts = rank_state(sharding, rank, size, layers)
+            found = capture(state, Selection("none", layouts, Patterns(None, ""), Patterns(None, ""), False), None)
+            known[pattern] = len(schemas)
+            schemas.append(found.held)
+            values.append(found.values)
+            sharded = [item for item in found.held if getattr(item.entry, "scope", "") == "sharded"]
+            by_row = {item.boxes: item.entry.path[item.entry.path.index("weight") - 1] for item in sharded}
+            kinds.append([(by_row.get(row), own) for row, own in enumerate(found.table)])
+        schema_of.append(known[pattern])
+        tables.append([boxes.get(kind, own) for kind, own in kinds[known[pattern]]])
+    return plan.Holdings(schemas, schema_of, tables), values
+
+
+def values_of(agreed, values, own, rank):
+    """Each rank has random states of its own, of their real size."""
+    found = {own.indices[at]: value for at, value in values[agreed.holdings.schema_of[rank]].items()}
+    for index in [index for index in found if agreed.catalog.entries[index].path == (RANDOM, "torch")]:
+        found[index] = msgspec.Raw(VALUES.dumps(torch.Generator().manual_seed(rank).get_state().numpy().tobytes()))
+    return found
+
+
+def receipt_of(agreed, values, rank):
+    own, chance = plan.lay_out(agreed, rank), random.Random(rank)
+    chunks, sizes = [], []
+    for group in writer._groups(writer._cut(own.stream.spans), writer.FILE_SIZE):
+        sizes.append(0)
+        for span in group:
+            stored = span.size * 5 // 6 + 1
+            chunks.append(Chunk(span.size, f"{chance.getrandbits(128):032x}", len(sizes) - 1, sizes[-1], stored))
+            sizes[-1] += stored
+    digests = [Digest(mark.entry, mark.leader, f"{mark.entry:032x}") for mark in own.stream.marks]
+    files = [DataFile("", size) for size in sizes]
+    return Receipt(
+        files, chunks, own.stream.boxes, own.stream.pieces, values_of(agreed, values, own, rank), digests, {}
+    )
+
+
+def sealed(receipt, attempt, rank):
+    files = [DataFile(writer.data_key(attempt, rank, "0" * 8, n), file.size) for n, file in enumerate(receipt.files)]
+    return seal(ReceiptHead(attempt, TOKEN, rank), msgspec.structs.replace(receipt, files=files))
+
+
+def restoring(runtime, state, layouts, rank, size):
+    """What `resume` does on one rank. Its `prepare` is all that comes before the first byte of a tensor is read."""
+    choice = Choice(Patterns(None, ""), Patterns(None, ""), None, layouts, True, False, "raise")
+    return restore.InPlace(runtime, SimpleNamespace(rank=rank, size=size), "resume", state, choice, resuming=True)
