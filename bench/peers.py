@@ -50,8 +50,8 @@ RACES = {
         "lora", ["thread", "thread, incremental", "thread, trainable only", *_DCP, "safetensors, trainable only"]
     ),
     "reshard": Race("reshard", ["thread", "DCP default"], idle=2),
-    "distilgpt2, S3": Race("gpt2", ["thread", "DCP default", "torch.save", "limits"], idle=1, s3=True),
-    "SmolLM2, S3": Race("smollm", ["thread", "DCP default", "torch.save", "limits"], idle=1, s3=True),
+    "distilgpt2, S3": Race("gpt2", ["thread", "DCP default", "limits"], idle=2, s3=True),
+    "SmolLM2, S3": Race("smollm", ["thread", "DCP default", "torch.save", "limits"], idle=2, s3=True),
     "codec, fp32": Race("gpt2", ["codecs"]),
     "codec, bf16": Race("smollm", ["codecs"]),
 }

@@ -260,7 +260,7 @@ class Walker:
         if self.selection.per_rank.match(member.path):
             context = context._replace(rank_bound=True)
         for key, value in (state or {}).items():
-            if like_parameter(key, value, parameter):
+            if (member.layout or member.span) and like_parameter(key, value, parameter):
                 value = member_part(member, value)
             elif member.span and isinstance(value, torch.Tensor):
                 value = value.clone()  # One step count for a flat parameter does not make its members' counts tied.

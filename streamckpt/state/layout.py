@@ -147,12 +147,6 @@ class Layout:
             raise LayoutError(f"ParamDistMeta does not say where dp_rank {rank} begins.\nPass zero_sizes=[...].")
         return layout.flat(start, start + own)
 
-    def __hash__(self) -> int:
-        if "_hash" not in vars(self):  # Each save asks several times for each tensor.
-            vars(self)["_hash"] = hash((self.full_shape, self._runs, self._flat or ()))
-        found: int = vars(self)["_hash"]
-        return found
-
     def __repr__(self) -> str:
         flat = "" if self._flat is None else f", flat (start, length) {list(self._flat)}"
         return f"<Layout of {self.full_shape}: (start, length) by dimension {[list(r) for r in self._runs]}{flat}>"
@@ -182,7 +176,7 @@ def _megatron(record: Any, shape: Iterable[int], rank: int, size: int) -> Layout
 
 def _changed(layout: Layout, **fields: object) -> Layout:
     new = object.__new__(Layout)
-    new.__dict__.update({name: vars(layout)[name] for name in ("full_shape", "_runs", "_flat")}, **fields)
+    new.__dict__.update(vars(layout), **fields)
     return new
 
 

@@ -26,7 +26,7 @@ _NUMPY_NAMES = {np.dtype(name): name for name in DTYPES if name in np.sctypeDict
 EVERYWHERE = sys.maxsize
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # By the id of a mesh: the layouts of its DTensors, and its size. Asking the mesh takes longer than all the rest.
-_placed_on: dict[int, dict[Hashable, tuple[Layout, int]]] = {}
+_placed_on: dict[int, dict[Hashable, tuple[_Geometry, int]]] = {}
 
 
 class Placed(NamedTuple):
@@ -35,6 +35,13 @@ class Placed(NamedTuple):
     tensor: torch.Tensor
     layout: Layout
     known: int = EVERYWHERE  # On how many ranks the layout is declared, so that equal boxes are replicas.
+
+
+class _Geometry(NamedTuple):
+    layout: Layout
+    local_shape: Shape
+    cuts: tuple[Cut, ...]
+    boxes: tuple[Box, ...]
 
 
 class Spread(NamedTuple):
@@ -57,7 +64,7 @@ class Spread(NamedTuple):
             return id(self.owner)
         local = self.local
         view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
-        return id(local.untyped_storage()), view, self.dtype, self.layout
+        return id(local.untyped_storage()), view, self.dtype, self.layout and (self.shape, self.boxes)
 
 
 def is_dtensor(value: object) -> bool:
@@ -98,18 +105,18 @@ def spread(value: Any, layout: Layout | None = None) -> Spread:
         elif layout and (is_dtensor(value) or isinstance(value, Placed) or private.is_sharded_tensor(value)):
             raise LayoutError("it has a layout in layouts=, but its wrapper has sharded it too. Use one of the two")
         elif is_dtensor(value):
-            value, owner = _place_dtensor(value), None
+            return _spread_dtensor(value)
         elif private.is_sharded_tensor(value):
             return _spread_shards(value)
         if isinstance(value, Placed):
             value, layout, known = value
     local = _checked(value)
-    if layout is None:
-        shape, boxes = _whole(local.shape)
-        views = [local] if boxes else []
-    else:
-        shape, boxes, views = layout.full_shape, *_boxes_and_views(local, layout)
-    return Spread(shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known, None if boxes else owner)
+    if layout is not None:
+        return _spread_over(local, _geometry(layout), known, owner)
+    shape, boxes = _whole(local.shape)
+    return Spread(
+        shape, DTYPE_NAMES[local.dtype], boxes, [local] if boxes else [], local, None, known, None if boxes else owner
+    )
 
 
 @functools.lru_cache(maxsize=8192)
@@ -157,39 +164,48 @@ def _spread_shards(sharded: Any) -> Spread:
 
 
 @functools.lru_cache(maxsize=8192)
-def _geometry(layout: Layout) -> tuple[Shape, tuple[Cut, ...], tuple[Box, ...]]:
+def _geometry(layout: Layout) -> _Geometry:
     found = cuts(layout)
-    return local_shape(layout), found, tuple(cut.box for cut in found)
+    return _Geometry(layout, local_shape(layout), found, tuple(cut.box for cut in found))
 
 
-def _boxes_and_views(local: torch.Tensor, layout: Layout) -> tuple[tuple[Box, ...], list[torch.Tensor]]:
-    expected, found, boxes = _geometry(layout)
+def _spread_over(local: torch.Tensor, geometry: _Geometry, known: int, owner: object) -> Spread:
+    layout, expected, found, boxes = geometry
+    views = _views(local, layout, expected, found)
+    return Spread(
+        layout.full_shape, DTYPE_NAMES[local.dtype], boxes, views, local, layout, known, None if boxes else owner
+    )
+
+
+def _views(local: torch.Tensor, layout: Layout, expected: Shape, found: tuple[Cut, ...]) -> list[torch.Tensor]:
     if not is_flat(layout):
         if local.shape != expected and (local.numel() or math.prod(expected)):
             raise LayoutError(f"its local shape is {tuple(local.shape)}, but its layout selects {expected}")
-        return boxes, [local] if len(found) == 1 else [local[cut.local] for cut in found]
+        return [local] if len(found) == 1 else [local[cut.local] for cut in found]
     if local.numel() < expected[0]:
         raise LayoutError(f"it has {local.numel()} local elements, but its layout selects {expected[0]}")
     if local.ndim != 1 and not local.is_contiguous():
         raise LayoutError("it has a flat layout, so it must be contiguous")
     line = local.view(-1)
-    return boxes, [line[cut.start : cut.start + math.prod(cut.shape)].view(cut.shape)[cut.local] for cut in found]
+    return [line[cut.start : cut.start + math.prod(cut.shape)].view(cut.shape)[cut.local] for cut in found]
 
 
-def _place_dtensor(dtensor: Any) -> Placed:
-    mesh, local = dtensor.device_mesh, private.local_tensor(dtensor)
+def _spread_dtensor(dtensor: Any) -> Spread:
+    mesh, local = dtensor.device_mesh, _checked(private.local_tensor(dtensor))
     if id(mesh) not in _placed_on:
         _placed_on[id(mesh)] = {}
         weakref.finalize(mesh, _placed_on.pop, id(mesh), None)
     known, key = _placed_on[id(mesh)], (dtensor.shape, dtensor.placements, local.shape)
     if (found := known.get(key)) is None:
-        if (coordinate := mesh.get_coordinate()) is None:  # This rank is outside the mesh.
-            return Placed(local, Layout(dtensor.shape).flat(0, 0))
-        place = tuple(zip(dtensor.placements, coordinate, mesh.shape, strict=True))
         if len(known) >= 8192:
             known.clear()
-        found = known[key] = _dtensor_layout(dtensor.shape, place, local.shape), mesh.size()
-    return Placed(local, *found)
+        if (coordinate := mesh.get_coordinate()) is None:  # This rank is outside the mesh.
+            found = _geometry(Layout(dtensor.shape).flat(0, 0)), EVERYWHERE
+        else:
+            place = tuple(zip(dtensor.placements, coordinate, mesh.shape, strict=True))
+            found = _geometry(_dtensor_layout(dtensor.shape, place, local.shape)), mesh.size()
+        known[key] = found
+    return _spread_over(local, *found, None)
 
 
 def _dtensor_layout(shape: Shape, place: tuple[tuple[Any, int, int], ...], local: Shape) -> Layout:

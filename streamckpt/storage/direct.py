@@ -44,14 +44,15 @@ def _set_direct(descriptor: int, direct: bool) -> bool:
 
 def read_range(path: str, start: int, stop: int, direct: bool) -> Block:
     with open(path, "rb") as file:
-        if direct and stop - start >= _LARGE and _set_direct(file.fileno(), True):
+        if stop - start >= _LARGE:  # NumPy asks for huge pages, so its buffer takes far fewer faults than bytes would.
+            direct = direct and _set_direct(file.fileno(), True)
             first, end = start - start % _PAGE, min(stop, os.fstat(file.fileno()).st_size)
             buffer = _aligned(max(end - first, 0) + -end % _PAGE)
             try:
                 if os.preadv(file.fileno(), [buffer.data], first) >= end - first:
                     return buffer[start - first : max(end - first, 0)].data
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if not direct or error.errno != errno.EINVAL:
                     raise
             _set_direct(file.fileno(), False)
         file.seek(start)
