@@ -15,7 +15,7 @@ from .work import WORKS, tensors_of
 
 _SAMPLE = 192 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_ZIPNN_CHUNK = 4 << 20  # Its fastest.
+_ZIPNN_CHUNK = 4 << 20
 
 
 class Ours:

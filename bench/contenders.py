@@ -141,9 +141,10 @@ class Safetensors(TorchSave):
 
 
 class Dcp(Contender):
-    def __init__(self, *arguments, zstd=False, tuned=False, stage_in_background=False):
+    def __init__(self, *arguments, zstd=False, tuned=False, stage_in_background=False, all_cores=False):
         super().__init__(*arguments)
         self._extensions, self._arguments, self._staging = [_extension.ZStandard()] * zstd, {}, None
+        self._all_cores = all_cores
         if tuned:
             cuda = torch.cuda.is_available()
             self._arguments = {
@@ -154,7 +155,10 @@ class Dcp(Contender):
 
     def start(self, step):
         kind = _fsspec_filesystem.FsspecWriter if self.options else dcp.FileSystemWriter
-        writer = kind(self.folder(step), _extensions=self._extensions, **self.options)
+        threads = len(os.sched_getaffinity(0)) // dist.get_world_size() if self._all_cores else 1
+        writer = kind(
+            self.folder(step), thread_count=min(max(threads, 1), 4), _extensions=self._extensions, **self.options
+        )
         reply = dcp.async_save(dicts_of(self.state), storage_writer=writer, **self._arguments)
         self._pending = getattr(reply, "upload_completion", reply)
         self._staging = getattr(reply, "staging_completion", None)
@@ -200,7 +204,7 @@ CONTENDERS = {
     "thread, trainable only": _with(Ours, trainable_only=True),
     "DCP default": Dcp,
     "DCP tuned": _with(Dcp, tuned=True),
-    "DCP tuned, async staging": _with(Dcp, tuned=True, stage_in_background=True),
+    "DCP tuned further": _with(Dcp, tuned=True, stage_in_background=True, all_cores=True),
     "DCP zstd": _with(Dcp, zstd=True),
     "TorchSnapshot": TorchSnapshot,
     "torch.save": TorchSave,

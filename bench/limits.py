@@ -22,6 +22,8 @@ def _seconds(work):
 
 def _through_file(path, memory, flags, move):
     descriptor = os.open(path, flags | os.O_DIRECT)
+    if flags & os.O_CREAT:
+        os.posix_fallocate(descriptor, 0, len(memory))  # Or the writes would take turns to extend it.
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(lambda at: move(descriptor, [memory[at : at + _BLOCK]], at), range(0, len(memory), _BLOCK)))
     os.fsync(descriptor)

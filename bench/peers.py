@@ -39,7 +39,7 @@ RACES = {
         "gpt2",
         [
             *("thread", "sidecar", "sidecar, overlap all", "thread, no compression", *_DCP),
-            *("DCP tuned, async staging", "DCP zstd", "TorchSnapshot", *_BLOCKING, "no save", "limits"),
+            *("DCP tuned further", "DCP zstd", "TorchSnapshot", *_BLOCKING, "no save", "limits"),
         ],
         beside_training=4,
         idle=2,

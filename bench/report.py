@@ -52,10 +52,12 @@ COLUMNS = {
     "first lost": ("First save: lost (ms)", 1e3, 0),
     "stalled": ("Of that, stalled (ms)", 1e3, 0),
     "blocks": ("Blocks (ms)", 1e3, 0),
+    "first step": ("First step (ms)", 1e3, 0),
     "first blocks": ("First save: blocks (ms)", 1e3, 0),
     "durable": ("Until durable (ms)", 1e3, 0),
     "first durable": ("First save: until durable (ms)", 1e3, 0),
     "load": ("Load (ms)", 1e3, 0),
+    "warm load": ("Load again (ms)", 1e3, 0),
     "read over needed": ("Bytes read over needed", 1, 2),
     "encode": ("Encode (GB/s)", 1, 2),
     "decode": ("Decode (GB/s)", 1, 2),
@@ -133,7 +135,8 @@ def plot(results, path):
         axes.barh(row, median, color="#1f6feb" if own else "#b6bcc4", xerr=[[median - low], [high - median]])
         axes.annotate(f"{median:.2f} s", (max(high, 0), row), (4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(names)), [f"streamckpt, {n}" if own else n for n, own in zip(names, ours, strict=True)])
-    axes.set_title(f"Training time lost to a 1 GB checkpoint\n{machine['gpu'] or 'no GPU'}, {machine['cores']} cores")
+    setting = f"launch-bound loop, {machine['gpu'] or 'no GPU'}, {machine['cores']} cores"
+    axes.set_title(f"Training time lost to a 1 GB checkpoint\n{setting}")
     axes.set_xlabel("seconds: median and quartiles")
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import statistics
 import sys
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from streamckpt.engine.arena import Arena
 from streamckpt.engine.coordinator import CommitTask, commit
 from streamckpt.engine.files import attempt_key
 from streamckpt.engine.runtime import Runtime, each
+from streamckpt.engine.tally import Tally
 from streamckpt.format.records import Attempt, receipt_name
 from streamckpt.storage.s3 import S3Storage
 from tests.support import s3server
@@ -36,7 +38,7 @@ LOADS = {
 @contextlib.contextmanager
 def _measured():
     """Yields a dict that gets the seconds, the growth of peak memory, and the requests that reached the server."""
-    found, real = {"requests": Counter(), "receipts": set()}, S3Storage._call
+    found, real = {"requests": Counter(), "receipts": set(), "checking": 0}, S3Storage._call
 
     def call(self, method, **arguments):
         found["requests"]["reads" if method.startswith(("get", "list", "head")) else "writes"] += 1
@@ -51,6 +53,23 @@ def _measured():
     found["seconds"] = time.perf_counter() - began
 
 
+@contextlib.contextmanager
+def _timing(found, owner, *names):
+    """Adds the time in those functions to found["checking"]. The rest of a commit is fetching the receipts."""
+
+    def timed(function):
+        def call(*arguments):
+            began = time.perf_counter()
+            result = function(*arguments)
+            found["checking"] += time.perf_counter() - began
+            return result
+
+        return call
+
+    with mock.patch.multiple(owner, **{name: timed(getattr(owner, name)) for name in names}):
+        yield
+
+
 def _put_receipts(runtime, agreed, values):
     async def put(rank):
         receipt = llama.receipt_of(agreed, values, rank)
@@ -62,12 +81,16 @@ def _put_receipts(runtime, agreed, values):
 
 def _commits(url, holdings):
     """As rank 0: the first includes making the plan."""
-    holdings, results = pickle.loads(holdings), []
+    holdings, catalog, results = pickle.loads(holdings), None, []
     with Runtime(url, None) as runtime:
         runtime.run(runtime.storage.list())
         for attempt in ATTEMPTS:
-            with _measured() as found:
-                catalog = catalog if results else plan.make_plan(holdings, 0).catalog  # noqa: F821
+            with (
+                _measured() as found,
+                _timing(found, Tally, "__init__", "add", "meta"),
+                _timing(found, plan, "make_plan"),
+            ):
+                catalog = catalog or plan.make_plan(holdings, 0).catalog
                 task = CommitTask(attempt, llama.TOKEN, None, RANKS, catalog, [], sweep=not results)
                 found["head"] = runtime.run(commit(runtime.storage, task))
             results.append({name: value for name, value in found.items() if name != "head"})
@@ -107,9 +130,10 @@ def _one_sharding(sharding, url):
         writes = RANKS * _requests_of_one_writer(runtime, agreed, values) + commits[-1]["requests"]["writes"]
     print(f"{sharding}: {raw_bytes / 1e9:.0f} GB, and meta.json has {meta_size / 1e6:.2f} MB")
     for found in commits:
-        print(f"  commit: {found['seconds']:.2f} s, {found['memory'] / 1e6:.0f} MB, {dict(found['requests'])}")
+        times = f"{found['seconds']:.2f} s, of which planning and checking {found['checking']:.2f} s"
+        print(f"  commit: {times}; {found['memory'] / 1e6:.0f} MB; {dict(found['requests'])}")
     print(f"  a save: {writes:,} writes, for which S3 needs {writes / WRITES_A_SECOND:.0f} s", flush=True)
-    first, later = commits[0], min(found["seconds"] for found in commits[1:])
+    first, later = commits[0], statistics.mean(found["seconds"] for found in commits[1:])
     passed = later < first["seconds"] < 10 and first["memory"] < 1e9 and meta_size < 5e6
     for other, size in LOADS[sharding]:
         found = in_new_process(_plans_a_load, url, other, size)

@@ -102,18 +102,20 @@ def _forget(folder):
         os.close(descriptor)
 
 
-def _load_back(contender, trial, target, number, expected, found):
+def _load_back(contender, trial, target, number, expected, found, measure):
     tensors = tensors_of(target, contender.trainable_only)
     for tensor in tensors.values():
         local(tensor).zero_()
-    _forget(trial.url)
+    if measure == "load":
+        _forget(trial.url)
     _line_up(trial.device)
     before = psutil.Process().io_counters().read_chars
-    with _clock(found["load"]):
+    with _clock([] if trial.options else found[measure]):  # A load from S3 goes round the capped link.
         contender.load(number, target)
         _line_up(trial.device)
-    needed = sum(local(tensor).nbytes for tensor in tensors.values())
-    found["read over needed"].append((psutil.Process().io_counters().read_chars - before) / needed)
+    if trial.work == "reshard" and measure == "load":  # Neither contender there maps its files, so this sees all.
+        needed = sum(local(tensor).nbytes for tensor in tensors.values())
+        found["read over needed"].append((psutil.Process().io_counters().read_chars - before) / needed)
     if _digests(tensors_of(target, contender.trainable_only)) != expected:
         raise AssertionError(f"{trial.contender} did not give back the state as it was at the call")
 
@@ -130,10 +132,11 @@ def run(trial):
     raw_bytes = sum(tensor.nbytes for tensor in tensors_of(work.state).values())
     files, _ = fsspec.url_to_fs(trial.url, use_listings_cache=False)
     with contextlib.closing(CONTENDERS[trial.contender](trial.url, trial.options, work.state)) as contender:
-        for number in range(1, 1 + trial.beside_training + trial.idle):
+        for number in range(1, 1 + (saves := trial.beside_training + trial.idle)):
             found = defaultdict(list)
             if work.step:
-                work.step(contender)
+                with _clock(samples["first step"] if number == 1 and trial.beside_training else []):
+                    work.step(contender)
 
             def line_up():
                 expected = _digests(tensors_of(target, contender.trainable_only))
@@ -144,7 +147,8 @@ def run(trial):
             expected = measure(contender, work, number, line_up, found)
             if not isinstance(contender, Nothing):
                 found["size"].append(files.du(contender.folder(number)) / raw_bytes)
-                _load_back(contender, trial, target, number, expected, found)
+                for load in ["load", "warm load"][: 1 + (number == saves and not trial.options)]:
+                    _load_back(contender, trial, target, number, expected, found, load)
                 if dist.get_rank() == 0 and "incremental" not in trial.contender:
                     files.rm(contender.folder(number), recursive=True)
                     os.sync()

@@ -222,3 +222,15 @@ def test_a_saved_position_goes_back_to_the_loop_that_it_came_from(run, same):
 
     assert job() == [0, 1, 2, None, None, None, *([3, 4] if same else [10, 11])]
     assert job(5) == [None, *([3, 4] if same else [10, 11])]
+
+
+def test_a_position_that_was_not_used_yet_follows_its_loops_new_total(run):
+    with Checkpointer(run, {}) as ckpt:
+        for step, _ in ckpt.batches(range(10), 8):
+            if step == 3:
+                ckpt.request_stop()
+    for last in (6, 7):
+        with Checkpointer(run, {}) as ckpt:
+            assert list(ckpt.batches(range(10), 4)) == [] and list(ckpt.steps(last))
+            if last == 7:
+                assert [batch for _, batch in ckpt.batches(range(20, 30), 9)] == [20, 21]

@@ -103,3 +103,25 @@ def test_a_state_that_cannot_be_saved_yet_is_only_logged(run, caplog):
     assert [record.levelno for record in caplog.records if "first save will fail: later" in record.message] == [
         logging.WARNING
     ]
+
+
+class Restless:
+    def __init__(self, trouble=None):
+        self.trouble = trouble
+
+    def state_dict(self):
+        if self.trouble:
+            raise self.trouble
+        return {"drawn": torch.rand(()).item()}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_planning_ahead_draws_no_random_number_and_hides_no_error_of_the_user(tmp_path):
+    torch.manual_seed(0)
+    with Checkpointer(tmp_path / "a", {"it": Restless()}, every=9) as ckpt:
+        ckpt.maybe_save(1)
+    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(0))
+    with Checkpointer(tmp_path / "b", {"it": Restless(TimeoutError())}, every=9) as ckpt, pytest.raises(TimeoutError):
+        ckpt.maybe_save(1)

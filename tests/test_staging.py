@@ -268,3 +268,23 @@ def test_a_failed_registration_leaves_cuda_usable():
 def test_the_collector_is_left_as_it_was(run):
     streamckpt.save(run, {})
     assert gc.isenabled()
+
+
+def test_a_source_that_the_user_offloads_keeps_its_memory_until_it_is_copied(run, monkeypatch):
+    device = devices.Simulated(monkeypatch, "compute")
+    optimizer = torch.optim.SGD([weight := nn.Parameter(counting(2))], momentum=0.9)
+    optimizer.state[weight]["momentum_buffer"] = momentum = device.place(counting(300, 300))
+    with Checkpointer(run, {"optim": optimizer}) as ckpt:
+        ckpt.save(1)
+        momentum.data = torch.zeros(0)
+        device.release()
+    assert_same(streamckpt.load(run).state["optim"]["state"][0]["momentum_buffer"], counting(300, 300))
+
+
+def test_tensors_can_still_be_resized_after_a_save_and_a_load(run):
+    state = trained() | {"large": counting(1 << 20), "inside": {counting(3)}}
+    tensors = [state["large"], *state["inside"], *state["optim"].state[state["model"][0].weight].values()]
+    with Checkpointer(run, state) as ckpt:
+        ckpt.save(1)
+        ckpt.resume()
+    assert all(tensor.untyped_storage().resizable() for tensor in tensors)

@@ -39,7 +39,7 @@ class _Kernel:
 
 try:
     kernel: _Kernel | None = _Kernel()
-except OSError:
+except (OSError, AttributeError):  # It was not built, or was built from another version.
     kernel = None
 
 

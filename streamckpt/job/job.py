@@ -19,12 +19,20 @@ from ..engine.probe import Probe, new_token
 from ..engine.retention import Retention
 from ..engine.runtime import thread_count
 from ..engine.writer import Staged, WriteTask
-from ..format.errors import CheckpointTimeoutError, HostMemoryError, RankMismatchError, one_of, warn_in_background
+from ..format.errors import (
+    HostMemoryError,
+    LayoutError,
+    ReplicaMismatchError,
+    UnsupportedValueError,
+    UsageError,
+    one_of,
+    warn_in_background,
+)
 from ..format.names import Path
 from ..format.records import MetaHead
 from ..sidecar.client import Sidecar
 from ..sidecar.launch import Address
-from ..state import planning, restore
+from ..state import planning, randomness, restore
 from ..state.capture import Captured, Selection, capture
 from ..state.choice import Choice
 from ..state.deepspeed import warn_of_gradients, with_engine_parts
@@ -41,6 +49,8 @@ from .predecessor import await_predecessor
 
 Compression = Literal["auto", "none"]
 _NOTICEABLE_SECONDS = 0.05
+# What is wrong with a state after one step, and may be right by the first save.
+_MAY_PASS = (HostMemoryError, LayoutError, ReplicaMismatchError, UnsupportedValueError, UsageError)
 log = logging.getLogger("streamckpt")
 
 
@@ -177,12 +187,13 @@ class Job:
             return
         taken: list[Captured] = []
         try:
-            self.note_trained(state, call)
-            self.ranks.agree(call, lambda: taken.append(capture(with_engine_parts(state), self.selection, position())))
+            with randomness.preserved():  # A resumed run does this once more than an unbroken one.
+                self.note_trained(state, call)
+                self.ranks.agree(
+                    call, lambda: taken.append(capture(with_engine_parts(state), self.selection, position()))
+                )
             self._replan(call, taken[0])
-        except (CheckpointTimeoutError, RankMismatchError):
-            raise
-        except Exception as error:  # The state may yet change.
+        except _MAY_PASS as error:
             log.warning("as the state is now, the first save will fail: %s", error)
         else:
             self.stager.fault_in(self.runtime.pool)
@@ -252,7 +263,7 @@ class Job:
             """Training has stopped to wait, so its core is free."""
             awaited.set()
             runtime.threads.release()
-            stager.finish()
+            stager.hurry(runtime.pool)
 
         arena = Staged(stager.arena, stager.arena.refill(), lambda: threads[awaited.is_set()])
         task = WriteTask(attempt, self._token, self.ranks.rank, plan.stream, values, metrics, settings.compress, base)

@@ -7,6 +7,8 @@ import threading
 import numpy as np
 import torch
 
+from .shards import as_array
+
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # (destination, source)
 
 _PIECE = 32 << 20
@@ -30,7 +32,7 @@ class HostCopy:
     def _copy(self, index: int) -> None:
         with self._locks[index]:
             if piece := self._pieces[index]:
-                np.copyto(piece[0].numpy(), piece[1].numpy())  # torch would take all of training's cores for it.
+                np.copyto(as_array(piece[0]), as_array(piece[1]))  # torch would take all of training's cores.
                 self._pieces[index] = None
 
     def help(self) -> None:
@@ -38,7 +40,7 @@ class HostCopy:
             self._copy(index)
 
     def finish(self) -> None:
-        """Returns when all is copied, even a piece whose helper was interrupted. Nothing is copied after it."""
+        """Returns when all is copied, even a piece whose helper failed. Nothing is copied after it."""
         try:
             self.help()
             for index in range(len(self._pieces)):

@@ -103,7 +103,7 @@ class Feed:
 
     def position(self) -> Position | None:
         if self._resumed is not None or self._iterator is None:
-            return self._resumed
+            return self._resumed and self._resumed | {"total": self.total}
         return {
             "epoch": self._epoch,
             "taken": self._taken,

@@ -96,6 +96,23 @@ def raw(view: torch.Tensor) -> torch.Tensor:
     return bits(view.resolve_conj().resolve_neg() if view.is_conj() or view.is_neg() else view)
 
 
+class _Memory:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = _checked(tensor)
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+            "typestr": np.dtype(DTYPE_NAMES[tensor.dtype]).str,
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def as_array(view: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The memory of a CPU tensor that `bits` or `raw` gave. Its own numpy() would forbid resizing it ever again."""
+    return np.asarray(_Memory(view)) if view.numel() else torch.empty_like(view).numpy()
+
+
 def spread(value: Any, layout: Layout | None = None) -> Spread:
     """Takes what `is_dense` accepts. A layout is for plain tensors: the others know their own."""
     known, owner = EVERYWHERE if layout else 1, value

@@ -56,7 +56,7 @@ def finish_all() -> None:
 
 class Stager:
     def __init__(self, helpers: int) -> None:
-        """So many threads of the pool may copy beside the caller while it waits."""
+        """So many threads of the pool may join in a copy that the caller waits for."""
         self._helpers, self._unneeded = helpers, threading.Event()
         self.on_wait: Callable[[float], None] = lambda seconds: None  # Told how long a fence blocked the host.
         self._memory: Pinned | None = None
@@ -133,7 +133,8 @@ class Stager:
             if device is None and view.is_cpu and (deferred or view.nbytes >= _LARGE):
                 (late[None] if deferred else large).append(self._pair(start, raw(view)))
             else:
-                (late if deferred and device else now)[device].append(self._pair(start, _exact(view)))
+                source = _exact(view.detach() if device else view)  # The user's own object may let go of its memory.
+                (late if deferred and device else now)[device].append(self._pair(start, source))
         for each in self._plan.samples:
             view = sample(raw(sources[each.source].views[each.part]), each.length, None if each.head else turn)
             now[seam.device_of(view)].append(self._pair(each.start, view))
@@ -150,8 +151,7 @@ class Stager:
                 device.compute_waits(device.copy(now[device]))
                 self._late_events.append((device, device.copy(late[device])))
             private.copy_all(now[None])
-            for _ in range(self._helpers if at_once else 0):
-                pool.submit(at_once.help)
+            self._call_helpers(at_once, pool)
             at_once.finish()
         except BaseException:
             for device in devices:  # The queued copies still read their sources and write the arena.
@@ -159,6 +159,15 @@ class Stager:
             raise
         self._late_on_host = HostCopy(late[None])
         return [now, late]
+
+    def _call_helpers(self, copying: HostCopy, pool: Executor) -> None:
+        for _ in range(self._helpers if copying else 0):
+            pool.submit(copying.help)
+
+    def hurry(self, pool: Executor) -> None:
+        """For a caller that is about to wait. It copies nothing itself, since a signal handler might then wait too."""
+        if self._staged is not None and not self._staged.done():
+            self._call_helpers(self._late_on_host, pool)
 
     def fence(self) -> None:
         """After this the live tensors may be changed. For those on a GPU, only the compute stream waits."""
@@ -172,8 +181,7 @@ class Stager:
             self.on_wait(time.perf_counter() - began)
 
     def finish(self) -> None:
-        if self._staged is not None and not self._staged.done():
-            self._late_on_host.help()
+        if self._staged is not None:
             concurrent.futures.wait([self._staged])  # The save reports an error, if there was one.
 
     def close(self) -> None:
@@ -191,7 +199,7 @@ def _exact(view: torch.Tensor) -> torch.Tensor:
 
 def fingerprint(view: torch.Tensor, turn: int | None = 0) -> str:
     """Of a sample. It waits for the device."""
-    return checksum(sample(raw(view), min(view.numel(), SAMPLES), turn).cpu().numpy().tobytes())
+    return checksum(sample(raw(view), min(view.numel(), SAMPLES), turn).to("cpu", copy=True).numpy().tobytes())
 
 
 def sample(view: torch.Tensor, count: int, turn: int | None) -> torch.Tensor:

@@ -25,7 +25,7 @@ from .device import Device
 from .layout import Layout
 from .live import naming
 from .saved import Pick
-from .shards import CARRIERS, DTYPES, Placed, Spread, bits, can_share, is_dtensor, spread
+from .shards import CARRIERS, DTYPES, Placed, Spread, as_array, bits, can_share, is_dtensor, spread
 from .staging import fingerprint
 from .upload import Uploader
 
@@ -169,7 +169,7 @@ class Targets:
         if view.dtype == dtype and not view.is_conj() and not view.is_neg():
             view, dtype = bits(view), CARRIERS[dtype.itemsize]
             if device is None and view.device.type == "cpu":
-                return functools.partial(fill, whole, view.numpy(), None)
+                return functools.partial(fill, whole, as_array(view), None)
         if device is not None:
             self._devices.add(device)
 

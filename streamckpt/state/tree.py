@@ -17,7 +17,7 @@ from ..format.dtypes import ITEM_SIZE
 from ..format.errors import UnsupportedValueError, UsageError
 from ..format.values import FACTORIES, MAX_DEPTH, Kind, Values, factory_name
 from . import private, randomness
-from .shards import DTYPES, Placed, bits, is_dense, is_dtensor, raw, spread
+from .shards import DTYPES, Placed, as_array, bits, is_dense, is_dtensor, raw, spread
 
 ABSENT: Any = object()  # Where the live state has nothing, not even None.
 _OPEN_UP_TO = 1000  # A larger dict of plain values is one entry.
@@ -29,7 +29,7 @@ def _split_tensor(tensor: torch.Tensor) -> list[Any]:
     if not is_dense(tensor) or is_dtensor(tensor) or tensor.requires_grad or tensor.device.type != "cpu":
         raise UnsupportedValueError("a tensor of this kind can only be stored in a dict, list, tuple or deque")
     found = spread(tensor)
-    return [found.dtype, list(found.shape), raw(found.local).numpy().tobytes()]
+    return [found.dtype, list(found.shape), as_array(raw(found.local)).tobytes()]
 
 
 def _join_tensor(parts: list[Any]) -> torch.Tensor:
