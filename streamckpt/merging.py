@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import Literal
 
@@ -17,7 +16,7 @@ from .format.units import parse_size
 from .listing import open_checkpoint
 from .state.choice import Choice
 from .state.saved import Rename
-from .storage import StorageOptions, Url, open_storage, pinned
+from .storage import StorageOptions, Url, pinned
 
 Format = Literal["safetensors", "torch", "streamckpt"]
 _TORCH_FILE = "state.pt"
@@ -56,10 +55,8 @@ def run_merge(
     one_of("format", format, Format)
     limit, cast = parse_size(max_shard_size, "max_shard_size"), parse_dtype(dtype)
     folder, file = _place(out, format)
-    with Runtime(url, storage_options) as runtime, contextlib.ExitStack() as stack:
+    with Runtime(url, storage_options) as runtime, runtime.beside(folder, storage_options) as target:
         reader = open_checkpoint(runtime, step)
-        target = open_storage(folder, storage_options, runtime.storage.timeout)
-        stack.callback(lambda: runtime.run(runtime.wind_down(target)))
         own = runtime.storage.url_of(reader.folder)
         if (target.url + "/").startswith(own + "/") or (
             format == "streamckpt" and own.startswith(target.url + "/step-")

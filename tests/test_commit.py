@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import signal
 
 import pytest
 
@@ -11,7 +10,7 @@ import streamckpt
 from streamckpt import Checkpointer
 from streamckpt.engine import coordinator
 from tests.support.compare import assert_same, counting, files_of
-from tests.support.faults import disk_full, intercept, stalled_writer
+from tests.support.faults import disk_full, killed_at, stalled_writer
 from tests.support.formats import read_json
 from tests.support.ranks import Died, on_ranks
 from tests.support.runs import steps
@@ -24,8 +23,7 @@ def version(number):
 
 
 def _killed_at(call, run, step):
-    calls = itertools.count()
-    with intercept(lambda *_: next(calls) == call and os.kill(os.getpid(), signal.SIGKILL)):
+    with killed_at(call):
         streamckpt.save(run, version(2), step, overwrite=True)
 
 

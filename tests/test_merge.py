@@ -3,7 +3,6 @@ import itertools
 import json
 import os
 import pathlib
-import signal
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from bench.peak import peak_growth
 from streamckpt import Checkpointer, Layout
 from tests.support import models
 from tests.support.compare import assert_same, assert_same_items, counting, files_of
-from tests.support.faults import flip, intercept
+from tests.support.faults import flip, killed_at
 from tests.support.ranks import Died, on_ranks, passes_on_ranks
 from tests.test_values import PLAIN
 
@@ -196,8 +195,7 @@ def test_an_existing_output_needs_overwrite_and_the_source_is_no_output(run, tmp
 
 
 def _killed_at(call, run, out, format):
-    calls = itertools.count()
-    with intercept(lambda kind, *_: kind != "read" and next(calls) == call and os.kill(os.getpid(), signal.SIGKILL)):
+    with killed_at(call, lambda kind: kind != "read"):
         streamckpt.merge(run, out, format=format, max_shard_size=6000, overwrite=True)
 
 

@@ -10,7 +10,6 @@ from ..engine import copying
 from ..engine.runtime import Runtime
 from ..format.text import name_size
 from ..listing import open_checkpoint
-from ..storage import open_storage
 from .common import Json, Options, Run, Step, progress_bar, show, storage_options
 
 
@@ -28,12 +27,9 @@ def copy(
     """Copy a checkpoint into another run. The copy is read back, and needs no other step's files."""
     with Runtime(url, storage_options(option)) as runtime, progress_bar("Copying") as bar:
         reader = open_checkpoint(runtime, step)
-        target = open_storage(out, storage_options(out_option or option), runtime.storage.timeout)
         bar.begin(2 * reader.head.raw_bytes)
-        try:
+        with runtime.beside(out, storage_options(out_option or option)) as target:
             head = runtime.run(copying.copy(reader, target, runtime.pool, overwrite, bar.advance))
-        finally:
-            runtime.run(runtime.wind_down(target))
     result = {
         "step": head.attempt.step,
         "url": target.show(head.attempt.step_folder),

@@ -161,8 +161,7 @@ class Pruner:
             await self._storage.delete(attempt_key(attempt, FAILED))  # This takes the empty folder.
 
     async def _clear_root(self, listing: Listing, horizon: Attempt) -> None:
-        in_use = {commit.head.attempt.job for commit in listing.commits}
-        in_use.update(bad.newest[0] for bad in listing.unreadable if bad.newest)
+        in_use = {job for job, _ in listing.saves}
         keys = [name for name in await self._storage.list() if probe.is_stale(final_name(name))]
         for name in await self._storage.list(JOBS):
             for job in claims_in([final_name(name)]):

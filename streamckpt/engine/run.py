@@ -60,6 +60,12 @@ class Listing(NamedTuple):
     commits: list[Commit]  # Oldest first.
     unreadable: list[Unreadable]
 
+    @property
+    def saves(self) -> list[tuple[int, int]]:
+        """The (job, save) of each checkpoint, as far as that can be told of an unreadable one."""
+        readable = [(commit.head.attempt.job, commit.head.attempt.save) for commit in self.commits]
+        return readable + [bad.newest for bad in self.unreadable if bad.newest]
+
     def latest(self, *, past_damage: bool = False) -> Commit | None:
         """Raises if an unreadable checkpoint may be the latest: an older one must not pass for it."""
         last = self.commits[-1].head.attempt if self.commits else None
@@ -179,8 +185,7 @@ def claim_key(job: int) -> str:
 
 async def claim(storage: Storage, listing: Listing, token: str, parent: MetaHead | None) -> Claim:
     """Takes the next job number, for saves that go on from `parent`."""
-    present = [(commit.head.attempt.job, commit.head.attempt.save) for commit in listing.commits]
-    present += [bad.newest for bad in listing.unreadable if bad.newest]
+    present = listing.saves
     gaps = [gap for gap in (parent.abandoned if parent else ()) if any(gap.holds(*each) for each in present)]
     if len(gaps) > _MAX_GAPS:
         gaps = [Gap(0, 0, gaps[-_MAX_GAPS].until), *gaps[1 - _MAX_GAPS :]]

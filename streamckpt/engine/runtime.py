@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -56,7 +57,7 @@ class Runtime:
     def close(self) -> None:
         """Cancels what is still running, and waits for it to clean up."""
         try:
-            self.run(self.wind_down(self.storage))
+            self.run(self._wind_down(self.storage))
             self.run(self._loop.shutdown_asyncgens())
         finally:
             self.threads.release()
@@ -65,7 +66,16 @@ class Runtime:
             self._thread.join()
             self._loop.close()
 
-    async def wind_down(self, storage: Storage) -> None:
+    @contextlib.contextmanager
+    def beside(self, url: Url, options: StorageOptions) -> Iterator[Storage]:
+        """A second storage on the same threads. Leaving ends all work."""
+        storage = open_storage(url, options, self.storage.timeout)
+        try:
+            yield storage
+        finally:
+            self.run(self._wind_down(storage))
+
+    async def _wind_down(self, storage: Storage) -> None:
         """Ends all work, and then closes `storage`, which that work may need in order to clean up."""
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
+from ..engine.alone import refuse_existing
 from ..engine.flat import Whole
 from ..format.dtypes import ITEM_SIZE, SAFETENSORS_NAMES
 from ..format.entries import Container, Module, Omitted, Optimizer, Tensor
@@ -20,7 +21,7 @@ from ..state.messages import warn_about
 from ..state.saved import Node
 from ..storage import Storage
 from ..storage.base import Block
-from .source import Source, refuse_existing
+from .source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

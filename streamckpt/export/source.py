@@ -14,15 +14,13 @@ from ..engine.flat import Flat, Whole
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Optimizer, Slot, Tensor
-from ..format.errors import CheckpointExistsError, UsageError
+from ..format.errors import UsageError
 from ..format.names import starts_with
-from ..format.text import printable, some
 from ..state.binding import Binder
 from ..state.choice import Choice
 from ..state.messages import check_only
 from ..state.saved import Pick, Saved
 from ..state.shards import DTYPE_NAMES, DTYPES, bits
-from ..storage import Storage
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 _CASTABLE = [name for name in DTYPES if "float" in name and not name.endswith("_x2")]
@@ -42,14 +40,6 @@ def parse_dtype(dtype: str | torch.dtype | None) -> str | None:
     if name not in _CASTABLE:
         raise UsageError(f"dtype is a floating type such as 'bfloat16', 'float16' or 'float32', not {dtype!r:.80}.")
     return name
-
-
-def refuse_existing(out: Storage, names: list[str]) -> None:
-    if names:
-        raise CheckpointExistsError(
-            f"{out.show()} already has {some(map(printable, names), 3)}.\n"
-            "Choose another output, or pass overwrite=True (--overwrite)."
-        )
 
 
 def _convert(source: torch.dtype, target: torch.dtype, elements: NDArray[Any]) -> NDArray[Any]:

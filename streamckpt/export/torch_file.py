@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..engine.alone import refuse_existing
 from ..state import restore
 from ..state.shards import is_dense, spread
 from ..storage import Storage
 from ..storage.base import Block
-from .source import Source, refuse_existing
+from .source import Source
 
 _BLOCK = 8 << 20
 _ACCEPTED = (type(None), bool, float, complex, str, torch.Tensor, torch.dtype, torch.device, torch.Size)

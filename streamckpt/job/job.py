@@ -93,8 +93,8 @@ class Job:
         self.runtime = self.ranks.open("entering", settings.url, settings.storage_options)
         self.pending: SaveHandle | None = None
         self._history = History(self.ranks, self.runtime, settings.overwrite)
-        self._threads = thread_count(beside_training=True), thread_count(beside_training=False)
-        self.stager, self.process = Stager(self._threads[True] - 1), os.getpid()
+        self._few, self._all = thread_count(beside_training=True), thread_count(beside_training=False)
+        self.stager, self.process = Stager(self._all - 1), os.getpid()
         self._token = ""
         self._sidecar: Sidecar | None = None
         self._any_sidecar = False  # On any rank.
@@ -257,7 +257,7 @@ class Job:
         if history.parent and history.parent.attempt.step == step and self.ranks.rank == self.ranks.size - 1:
             metrics = history.parent.metrics | metrics
         values = {plan.indices[at]: value for at, value in snapshot.values.items()}
-        awaited, threads = threading.Event(), self._threads
+        awaited, few, every = threading.Event(), self._few, self._all
 
         def lend_a_hand() -> None:
             """Training has stopped to wait, so its core is free."""
@@ -265,7 +265,7 @@ class Job:
             runtime.threads.release()
             stager.hurry(runtime.pool)
 
-        arena = Staged(stager.arena, stager.arena.refill(), lambda: threads[awaited.is_set()])
+        arena = Staged(stager.arena, stager.arena.refill(), lambda: every if awaited.is_set() else few)
         task = WriteTask(attempt, self._token, self.ranks.rank, plan.stream, values, metrics, settings.compress, base)
         parent = history.parent.attempt if history.parent else None
         whole = CommitTask(

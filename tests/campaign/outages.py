@@ -5,8 +5,6 @@ import threading
 import time
 from collections import Counter
 
-import torch
-
 import streamckpt
 from tests.support import runs
 from tests.support.compare import assert_same
@@ -16,8 +14,7 @@ FAULTS = ("throttle", "crash", "reset", "lose reply", "time-out")
 
 
 def version(number):
-    noise = torch.randint(1 << 31, (5 << 19,), dtype=torch.int32, generator=torch.Generator().manual_seed(number // 2))
-    return {"noise": noise, "number": number}
+    return {"noise": runs.noise(number // 2, 5 << 19), "number": number}
 
 
 def _saves(url, count, options):

@@ -136,6 +136,21 @@ def test_the_limit_and_the_best_model_follow_the_arguments(run, tmp_path):
     assert_same_items(weights, dict(streamckpt.load(run, step=3).state["model"]))
 
 
+def _keeps_multiples(folder):
+    join()
+    best = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, greater_is_better=True, learning_rate=0.01, **best)
+    options = {"keep_every": 1000, "exclude": "model.transformer.ln_f"}
+    trainer = Trainer(gpt(), arguments, train_dataset=DATA, eval_dataset=DATA[:4], checkpoint_options=options)
+    trainer.train()
+    return trainer.state.best_global_step, trainer.state.global_step
+
+
+def test_the_best_model_survives_any_retention_and_loads_with_the_runs_options(run):
+    best, last = passes_on_ranks(1, _keeps_multiples, run)[0]
+    assert best < last and steps(run) == [best, last]
+
+
 def test_lora_resumes_and_merges_to_an_adapter_that_peft_opens(run, tmp_path):
     assert on_ranks(2, _trains, run, True, 0, 4, None, True) == [-signal.SIGTERM] * 2
     weights = passes_on_ranks(2, _trains, run, True, 0, None, None, True)[0][0]

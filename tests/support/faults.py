@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import errno
+import itertools
+import os
+import signal
 import threading
 from unittest import mock
 
@@ -38,6 +41,12 @@ def stalled_writer():
             yield go
         finally:
             go.set()
+
+
+def killed_at(number, counts=lambda call: True):
+    """The process gets SIGKILL just before that storage call."""
+    calls = itertools.count()
+    return intercept(lambda call, *_: counts(call) and next(calls) == number and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def disk_full(when=lambda key: key.endswith(".data")):
