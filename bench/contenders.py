@@ -181,11 +181,17 @@ class TorchSnapshot(Contender):
 
         super().__init__(*arguments)
         self._library, self._syncer = torchsnapshot, concurrent.futures.ThreadPoolExecutor(1)
+        self._written = None
 
     def start(self, step):
         state = {"all": self._library.StateDict(tensors_of(self.state))}
-        pending = self._library.Snapshot.async_take(self.folder(step), state)
-        self._pending = self._syncer.submit(lambda: (pending.wait(), _sync(self.folder(step))))
+        self._written = self._syncer.submit(self._library.Snapshot.async_take(self.folder(step), state).wait)
+        self._pending = self._syncer.submit(lambda: (self._written.result(), _sync(self.folder(step))))
+
+    def before_step(self):
+        """Version 0.1.0 writes CPU tensors without copying them, so a step before it has done so tears the snapshot."""
+        if self._written and not torch.cuda.is_available():
+            self._written.result()
 
     def load(self, step, state):
         self._library.Snapshot(self.folder(step)).restore({"all": self._library.StateDict(tensors_of(state))})

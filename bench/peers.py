@@ -103,6 +103,7 @@ def main():
     os.environ.pop("STREAMCKPT_DAEMON", None)
     forks.preload("bench.trial", "transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama")
     results = {"machine": _machine(device, arguments.offline), "samples": {}}
+    (out := Path(arguments.out)).mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         folder = os.path.abspath(stack.enter_context(tempfile.TemporaryDirectory(".bench", dir=arguments.folder)))
         os.environ["XDG_RUNTIME_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())  # For our own sidecar.
@@ -122,8 +123,7 @@ def main():
                         samples = results["samples"].setdefault(name, {}).setdefault(who, {})
                         for measure, values in measures.items():
                             samples.setdefault(measure, []).extend(round(value, 5) for value in values)
-            (out := Path(arguments.out)).mkdir(parents=True, exist_ok=True)
-            (out / "peers.json").write_text(json.dumps(report.summarize(results)) + "\n")
+                    (out / "peers.json").write_text(json.dumps(report.summarize(results)) + "\n")
     return report.write(out / "peers.json")
 
 
