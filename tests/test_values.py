@@ -129,6 +129,19 @@ def test_a_malformed_value_is_damage(text):
         VALUES.loads(text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f'{{"{tag}":%s}}' for tag in ("dict", "tuple", "set", "deque", "ChainMap", "torch.Size")),
+        '{"array":["q",%s]}',
+        '{"numpy.array":[{"numpy.dtype":"<f8"},%s,{"bytes":""}]}',
+    ],
+)
+def test_a_stored_range_is_never_unrolled(text):
+    with pytest.raises(streamckpt.CorruptCheckpointError):
+        VALUES.loads(text % f'{{"range":[0,{1 << 50},1]}}')
+
+
 class Color(enum.IntEnum):
     RED = 1
 

@@ -87,6 +87,7 @@ def _split_array(value: Any) -> list[Any]:
 
 def _join_array(parts: list[Any]) -> Any:
     dtype, shape, data = parts
+    shape = shape[:65]  # NumPy refuses more than 64 dimensions, but would first list them all.
     return np.frombuffer(data, dtype).reshape(shape).copy() if dtype.itemsize else np.ndarray(shape, dtype)
 
 
@@ -134,7 +135,7 @@ _KINDS = [
     Kind("deque", deque, lambda v: [v.maxlen, *v], lambda items: deque(items[1:], items[0])),
     Kind("range", range, lambda v: [v.start, v.stop, v.step], lambda parts: range(*parts)),
     Kind("slice", slice, lambda v: [v.start, v.stop, v.step], lambda parts: slice(*parts)),
-    Kind("array", array.array, lambda v: [v.typecode, v.tobytes()], lambda parts: array.array(*parts)),
+    Kind("array", array.array, lambda v: [v.typecode, v.tobytes()], lambda p: array.array(p[0], b"" + p[1])),
     Kind("SimpleNamespace", types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields)),
     Kind("Namespace", argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
     Kind("Decimal", Decimal, str, Decimal),
@@ -212,7 +213,9 @@ class Values:
         if isinstance(data, list):
             return [self._decode(item, depth + 1) for item in data]
         ((tag, parts),) = data.items()
-        return self._by_tag[tag].join(self._decode(parts, depth))
+        if not isinstance(parts := self._decode(parts, depth), list | dict | str | bytes):
+            raise ValueError("its parts are of the wrong type")  # A range of a few bytes could fill all memory.
+        return self._by_tag[tag].join(parts)
 
 
 PLAIN = Values()
