@@ -121,6 +121,7 @@ def test_any_tree_comes_back(tree):
         '{"bytes":"!"}',
         "[" * 5000,
         '{"torch.dtype":[1]}',
+        '{"torch.Generator":["cpu",1125899906842624]}',
     ],
     ids=lambda text: text[:20],
 )
@@ -135,6 +136,7 @@ def test_a_malformed_value_is_damage(text):
         *(f'{{"{tag}":%s}}' for tag in ("dict", "tuple", "set", "deque", "ChainMap", "torch.Size")),
         '{"array":["q",%s]}',
         '{"numpy.array":[{"numpy.dtype":"<f8"},%s,{"bytes":""}]}',
+        '{"torch.Tensor":["float32",%s,{"bytes":""}]}',
     ],
 )
 def test_a_stored_range_is_never_unrolled(text):

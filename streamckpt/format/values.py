@@ -87,7 +87,8 @@ def _split_array(value: Any) -> list[Any]:
 
 def _join_array(parts: list[Any]) -> Any:
     dtype, shape, data = parts
-    shape = shape[:65]  # NumPy refuses more than 64 dimensions, but would first list them all.
+    if not isinstance(shape, list):
+        raise ValueError("an array's shape is no list")
     return np.frombuffer(data, dtype).reshape(shape).copy() if dtype.itemsize else np.ndarray(shape, dtype)
 
 

@@ -29,7 +29,7 @@ def _bytes(state: torch.Tensor) -> bytes:
 
 
 def _tensor(state: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
 
 
 def _device_module() -> Any:

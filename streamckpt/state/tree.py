@@ -34,7 +34,7 @@ def _split_tensor(tensor: torch.Tensor) -> list[Any]:
 
 def _join_tensor(parts: list[Any]) -> torch.Tensor:
     name, shape, data = parts
-    if math.prod(shape) * ITEM_SIZE[name] != len(data):
+    if not isinstance(shape, list) or math.prod(shape) * ITEM_SIZE[name] != len(data):
         raise ValueError("a tensor's bytes do not fit its shape")
     tensor = torch.empty(shape, dtype=DTYPES[name], device="cpu")
     bits(tensor).numpy().reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
