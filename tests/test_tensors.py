@@ -71,6 +71,13 @@ def test_sparse_and_quantized_tensors(run):
     assert all(map(torch.equal, state["quantized"], [per_tensor, per_channel]))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_part_of_a_sparse_tensor_is_refused_by_name(run):
+    streamckpt.save(run, {"sparse": torch.sparse_coo_tensor([[1, 0]], [1.0, 2.0], (4,))})
+    with pytest.raises(streamckpt.CheckpointError, match="parts of sparse do not make"):
+        streamckpt.load(run, only="sparse.values")
+
+
 def tied(init):
     torch.manual_seed(init)
     model = nn.Sequential(nn.Embedding(1000, 100), nn.Linear(100, 1000, bias=False))

@@ -177,9 +177,14 @@ class Binder:
                 for key, child in children.items()
                 if child or key in present
             }
-            if entry.type in ("list", "tuple", "deque"):
-                items = dict(sorted(items.items()))
-            value = BUILDERS[entry.type](items, entry.detail)
+            try:
+                if entry.type in ("list", "tuple", "deque"):
+                    items = dict(sorted(items.items()))
+                value = BUILDERS[entry.type](items, entry.detail)
+            except (TypeError, ValueError, IndexError, OverflowError, RuntimeError) as error:
+                raise CheckpointError(
+                    f"The parts of {show(path)} do not make a {entry.type}.\nLoad all of its parts, or exclude it."
+                ) from error
             return value if context.inside else refill(live, value, self._refilled, deep=False)
 
         return build
