@@ -114,13 +114,15 @@ def test_no_tensor_crosses_the_socket(run, sidecar, monkeypatch):
 
 
 def _as_nobody(path, message):
-    os.setuid(NOBODY)
+    os.seteuid(NOBODY)
     try:
         with contextlib.closing(launch.connect(path, 30)) as link:
             link.greeted.wait()
             return type(link.ask(message, messages.Report)[0]).__name__
     except OSError as error:
         return str(error)
+    finally:
+        os.seteuid(0)  # Later imports come from a checkout that only root may be able to read.
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user")

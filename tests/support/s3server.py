@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -84,6 +85,8 @@ def running():
             if process:
                 process.terminate()
                 process.wait()
+                log.seek(0)
+                log.truncate()
             process = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
 
         start()
@@ -91,13 +94,23 @@ def running():
             config = botocore.config.Config(retries={"total_max_attempts": 1})
             client = boto3.client("s3", endpoint_url=endpoint, config=config)
             deadline = time.monotonic() + 90
-            while not _ready(client):
+            while not (ready := _ready(client)) or _spins(log.name):
                 assert process.poll() is None and time.monotonic() < deadline, "the S3 server did not start"
+                if ready:
+                    start()
                 time.sleep(0.2)
             yield Server(endpoint, client, command[0] == "weed", start)
         finally:
             process.kill()
             process.wait()
+
+
+def _spins(log):
+    """SeaweedFS's parts reconnect as it starts. If one is back before its old stream has gone, it spins on a core."""
+    with open(log, errors="replace") as file:
+        events = re.findall(r" ([+-]) client (\S+)", file.read())
+    signs = ("".join(sign for sign, who in events if who == name) for _, name in events)
+    return any("++" in each for each in signs)
 
 
 def _ready(client):
