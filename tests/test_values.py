@@ -173,6 +173,8 @@ def cycle():
         (object, "builtins.object cannot be stored"),
         (lambda: [1, len], "cannot be stored"),
         (lambda: Color.RED, "Color cannot be stored"),
+        (type("Made", (), {"__module__": None}), "Made cannot be stored"),
+        (type("Proxy", (), {"__class__": property(lambda self: 3)}), "Proxy cannot be stored"),
         (lambda: collections.namedtuple("Point", "x")(1), "Point cannot be stored"),
         (lambda: collections.defaultdict(lambda: 1), "factory"),
         (lambda: np.array([{}]), "dtype object"),

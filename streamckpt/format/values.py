@@ -40,7 +40,7 @@ class Kind(NamedTuple):
 
 def unsupported(value: object) -> UnsupportedValueError:
     kind = type(value)
-    return UnsupportedValueError(f"a {printable(kind.__module__)}.{printable(kind.__qualname__)} cannot be stored")
+    return UnsupportedValueError(f"a {printable(str(kind.__module__))}.{printable(kind.__qualname__)} cannot be stored")
 
 
 def factory_name(value: defaultdict[Any, Any]) -> str | None:

@@ -17,14 +17,14 @@ from torch import nn
 from ..format.errors import UnsupportedValueError, warn
 from ..format.names import Path, component
 from . import private, wrappers
+from .classes import is_exactly
 from .layout import Layout
 from .modules import Member, ModuleView
 from .optimizers import OptimizerView, Owned, settings_of
 from .private import EXTRA_STATE
 from .shards import Placed
 
-_STAGE_2, _STAGE_3 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"
-_NO_OPTIMIZER = ("NoneType", "DeepSpeedZeRoOffload")
+_STAGE_2, _STAGE_3 = ("deepspeed", "DeepSpeedZeroOptimizer"), ("deepspeed", "DeepSpeedZeroOptimizer_Stage3")
 _FEATURES = {
     "swap_optimizer": "NVMe offload",
     "params_in_nvme_and_cpu": "NVMe offload",
@@ -50,7 +50,12 @@ class _Partition(NamedTuple):
 
 
 def is_zero(value: object) -> bool:
-    return type(value).__name__ in (_STAGE_2, _STAGE_3) and type(value).__module__.startswith("deepspeed.")
+    return is_exactly(value, *_STAGE_2) or is_exactly(value, *_STAGE_3)
+
+
+def _optimizer_of(engine: Any) -> Any:
+    """None for an engine without one, where ZeRO-3 puts a stand-in."""
+    return None if is_exactly(engine.optimizer, "deepspeed", "DeepSpeedZeRoOffload") else engine.optimizer
 
 
 def _refuse(what: str) -> UnsupportedValueError:
@@ -63,7 +68,7 @@ def _partitions(zero: Any) -> Iterator[_Partition]:
             raise _refuse(feature)
     if getattr(zero, "offload_optimizer", False) and getattr(zero, "partial_offload", 1) != 1:
         raise _refuse("partial offload")
-    if type(zero).__name__ == _STAGE_3:
+    if is_exactly(zero, *_STAGE_3):
         for index, flat in enumerate(zero.fp32_partitioned_groups_flat):
             pieces, start = [], 0
             for parameter in zero.fp16_groups[index]:
@@ -107,10 +112,10 @@ class EngineView(ModuleView):
             raise UnsupportedValueError(
                 "DeepSpeed has taken over its parameters. Put the engine itself at the top level of the state"
             )
-        zero = engine.optimizer if is_zero(engine.optimizer) else None
-        kind = type(engine.optimizer)
-        if zero is None and kind.__name__ not in _NO_OPTIMIZER and engine.optimizer is not engine.basic_optimizer:
-            raise _refuse(kind.__name__)
+        optimizer = _optimizer_of(engine)
+        zero = optimizer if is_zero(optimizer) else None
+        if zero is None and optimizer is not None and optimizer is not engine.basic_optimizer:
+            raise _refuse(type(optimizer).__name__)
         if engine.mp_world_size > 1 or engine.has_moe_layers or engine.pipeline_parallelism:
             raise _refuse("model, expert or pipeline parallelism")
         super()._read()
@@ -136,9 +141,9 @@ class EngineView(ModuleView):
             if (name := (*path, component(EXTRA_STATE))) in restored and sub is not self.module:
                 sub.set_extra_state(restored[name])
         zero: Any = self.module.optimizer
-        if type(zero).__name__ == _STAGE_2:
+        if is_exactly(zero, *_STAGE_2):
             zero.update_lp_params()
-        elif type(zero).__name__ == _STAGE_3:
+        elif is_exactly(zero, *_STAGE_3):
             zero.checkpoint_event_prologue()  # Drops what is gathered.
             for index in range(len(zero.fp16_groups)):
                 zero._reassign_or_swap_out_partitioned_parameters(index)
@@ -215,7 +220,7 @@ def with_engine_parts(state: Mapping[Any, Any], among: Any = None) -> Mapping[An
     for key, engine in state.items():
         if wrappers.is_engine(engine):
             listed = {id(wrappers.unaccelerated(value)) for value in state.values()}
-            optimizer = None if type(engine.optimizer).__name__ in _NO_OPTIMIZER else engine.optimizer
+            optimizer = _optimizer_of(engine)
             for name, part in (("optim", optimizer), ("sched", engine.lr_scheduler), ("progress", _Progress(engine))):
                 if part is not None and id(part) not in listed:
                     added[f"{key}_{name}"] = part

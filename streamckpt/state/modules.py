@@ -17,7 +17,6 @@ from .layout import Layout
 from .pretrained import Pretrained
 from .shards import EVERYWHERE, Placed, is_dense, placed_shards
 
-_PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 _COMPOSABLE = ("torch.distributed.fsdp", private.COMPOSABLE)
 
 
@@ -68,7 +67,7 @@ class ModuleView:
         kinds = {type(sub): sub for sub in self.submodules}
         for sub in kinds.values():
             wrappers.refuse_unknown(sub)
-        self._pretrained = {kind for kind, sub in kinds.items() if private.is_a(sub, *_PRETRAINED)}
+        self._pretrained = {kind for kind, sub in kinds.items() if wrappers.is_pretrained(sub)}
         self._adapters = {kind for kind, sub in kinds.items() if wrappers.is_peft(sub)}
         self._placed: dict[int, Placed] = {}
         self.items: dict[Path, Any] = {}

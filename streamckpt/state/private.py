@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .classes import is_a
+
 # Attributes under which a wrapper keeps its module. No user would choose these names.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # The ones among them that state_dict() leaves out by itself.
@@ -18,12 +20,6 @@ EXTRA_STATE = "_extra_state"
 # The modules whose classes and functions wrap a user's, and the classes in the pickle of DCP's metadata.
 COMPOSABLE, COMPILER = "torch.distributed._composable", "torch._dynamo."
 DCP_RECORDS, DCP_LAYOUT = ("_StorageInfo", "_MEM_FORMAT_ENCODING"), "_get_layout"
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """isinstance without the import: if the module is not loaded, nothing is an instance of its classes."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -40,7 +36,7 @@ def copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]], *, non_blocking: bo
 
 def split_factor(placement: object) -> int | None:
     """Of FSDP2's strided placement over a dimension that is sharded already. None for any other placement."""
-    if is_a(placement, "torch.distributed.tensor.placement_types", "_StridedShard"):
+    if is_a(placement, "torch", "_StridedShard"):
         return int(placement.split_factor)  # type: ignore[attr-defined]
     return None
 
@@ -94,7 +90,7 @@ def quantized(integers: torch.Tensor, scale: Any, zero_point: Any, axis: int | N
 
 
 def is_torchdata_loader(loader: object) -> bool:
-    return is_a(loader, "torchdata.stateful_dataloader", "StatefulDataLoader")
+    return is_a(loader, "torchdata", "StatefulDataLoader")
 
 
 def loader_has_iterator(loader: Any) -> bool:
@@ -122,7 +118,7 @@ class FlatMember(NamedTuple):
 
 
 def is_fsdp1(module: object) -> bool:
-    return is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    return is_a(module, "torch", "FullyShardedDataParallel")
 
 
 def flat_parameter(wrapper: Any) -> tuple[nn.Parameter, list[FlatMember], int] | None:
@@ -168,14 +164,14 @@ def buffer_dtypes(wrapper: Any) -> dict[str, torch.dtype]:
 
 
 def is_sharded_tensor(value: object) -> bool:
-    return is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+    return is_a(value, "torch", "ShardedTensor")
 
 
 def local_optimizer(optimizer: Any) -> Any:
     """The optimizer that one of torch's sharding optimizers runs on this rank. None for any other."""
-    if is_a(optimizer, "torch.distributed._shard.sharded_optim", "ShardedOptimizer"):
+    if is_a(optimizer, "torch", "ShardedOptimizer"):
         return optimizer._optim
-    if is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer") and not optimizer._overlap_with_ddp:
+    if is_a(optimizer, "torch", "ZeroRedundancyOptimizer") and not optimizer._overlap_with_ddp:
         return optimizer.optim
     return None
 

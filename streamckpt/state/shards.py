@@ -17,6 +17,7 @@ from ..format.dtypes import ITEM_SIZE
 from ..format.errors import LayoutError, UnsupportedValueError
 from ..format.values import unsupported
 from . import private
+from .classes import is_a
 from .layout import Cut, Layout, chunk, cuts, extent_of, is_flat, local_shape, select
 
 CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -68,7 +69,7 @@ class Spread(NamedTuple):
 
 
 def is_dtensor(value: object) -> bool:
-    return private.is_a(value, "torch.distributed.tensor", "DTensor")
+    return is_a(value, "torch", "DTensor")
 
 
 def is_dense(value: object) -> bool:

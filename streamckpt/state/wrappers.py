@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from ..format.errors import UnsupportedValueError
+from .classes import ancestry, is_a
 
 # By package. They look like any module or optimizer, but each rank holds only a part.
 _NOT_UNDERSTOOD = {
@@ -26,55 +26,45 @@ _AROUND_A_MODULE = {
 }
 
 
-def _ancestry(value: object) -> frozenset[tuple[str, str]]:
-    kind: Any = type(value)
-    return _bases(kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _bases(kind: type) -> frozenset[tuple[str, str]]:
-    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
-
-
-def _is(value: object, package: str, name: str) -> bool:
-    return (package, name) in _ancestry(value)
-
-
 def refuse_unknown(value: object) -> None:
-    if any(name in _NOT_UNDERSTOOD.get(package, ()) for package, name in _ancestry(value)):
+    if any(name in _NOT_UNDERSTOOD.get(package, ()) for package, name in ancestry(value)):
         raise UnsupportedValueError(f"it is sharded by {type(value).__name__}, which streamckpt does not understand")
 
 
 def is_around_a_module(value: object) -> bool:
-    return not _AROUND_A_MODULE.isdisjoint(_ancestry(value))
+    return not _AROUND_A_MODULE.isdisjoint(ancestry(value))
 
 
 def is_see_through(value: object) -> bool:
-    return not _SEE_THROUGH.isdisjoint(_ancestry(value))
+    return not _SEE_THROUGH.isdisjoint(ancestry(value))
 
 
 def is_engine(value: object) -> bool:
-    return _is(value, "deepspeed", "DeepSpeedEngine")
+    return is_a(value, "deepspeed", "DeepSpeedEngine")
 
 
 def is_gemini(value: object) -> bool:
-    return _is(value, "colossalai", "GeminiDDP")
+    return is_a(value, "colossalai", "GeminiDDP")
 
 
 def is_megatron(value: object) -> bool:
-    return any(package == "megatron" for package, _ in _ancestry(value))
+    return any(package == "megatron" for package, _ in ancestry(value))
 
 
 def is_peft(value: object) -> bool:
-    return _is(value, "peft", "PeftModel")
+    return is_a(value, "peft", "PeftModel")
+
+
+def is_pretrained(value: object) -> bool:
+    return is_a(value, "transformers", "PreTrainedModel")
 
 
 def is_accelerated_loader(value: object) -> bool:
-    return _is(value, "accelerate", "DataLoaderAdapter")
+    return is_a(value, "accelerate", "DataLoaderAdapter")
 
 
 def unaccelerated(value: Any) -> Any:
     """The optimizer or scheduler that Accelerate has prepared."""
-    if _is(value, "accelerate", "AcceleratedOptimizer"):
+    if is_a(value, "accelerate", "AcceleratedOptimizer"):
         return value.optimizer
-    return value.scheduler if _is(value, "accelerate", "AcceleratedScheduler") else value
+    return value.scheduler if is_a(value, "accelerate", "AcceleratedScheduler") else value
