@@ -7,9 +7,10 @@ from typing import Literal
 
 import torch
 
+from .engine.progress import SILENT, Progress
 from .engine.runtime import Runtime
 from .export import checkpoint, safetensors, torch_file
-from .export.source import Progress, Source, parse_dtype
+from .export.source import Source, parse_dtype
 from .format.errors import UsageError, one_of
 from .format.names import Names, Patterns
 from .format.units import parse_size
@@ -37,7 +38,7 @@ def merge(
 ) -> None:
     """Writes the latest checkpoint of a run, or `step`, to `out` with its sharding undone."""
     choice = Choice(Patterns(only, "only"), Patterns(None, "exclude"), rename)
-    run_merge(url, out, step, choice, dtype, format, max_shard_size, overwrite, storage_options, None)
+    run_merge(url, out, step, choice, dtype, format, max_shard_size, overwrite, storage_options, SILENT)
 
 
 def run_merge(
@@ -50,18 +51,14 @@ def run_merge(
     max_shard_size: int | str,
     overwrite: bool,
     storage_options: StorageOptions,
-    progress: Progress | None,
+    progress: Progress,
 ) -> None:
     one_of("format", format, Format)
     limit, cast = parse_size(max_shard_size, "max_shard_size"), parse_dtype(dtype)
     folder, file = _place(out, format)
     with Runtime(url, storage_options) as runtime, runtime.beside(folder, storage_options) as target:
         reader = open_checkpoint(runtime, step)
-        own = runtime.storage.url_of(reader.folder)
-        if (target.url + "/").startswith(own + "/") or (
-            format == "streamckpt" and own.startswith(target.url + "/step-")
-        ):
-            raise UsageError(f"Writing to {target.show()} would change the checkpoint itself.\nChoose another output.")
+        reader.refuse_as_output(target, is_run=format == "streamckpt")
         source = Source(runtime, reader, choice, cast, progress)
         if format == "safetensors":
             safetensors.write(source, target, file, limit, overwrite)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..engine.progress import Progress
 from ..format.errors import UsageError
 from ..format.text import printable
 
@@ -61,7 +62,7 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
     ]
 
 
-class Bar:
+class Bar(Progress):
     """Counts bytes, and shows them only on a terminal."""
 
     def __init__(self, display: Any, title: str) -> None:
@@ -69,7 +70,6 @@ class Bar:
         self.total = 0
 
     def begin(self, total_bytes: int) -> None:
-        """Adds to what there is to do."""
         self.total += total_bytes
         if self._display:
             self._display.update(self._task, total=self.total)

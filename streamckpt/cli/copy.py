@@ -27,9 +27,8 @@ def copy(
     """Copy a checkpoint into another run. The copy is read back, and needs no other step's files."""
     with Runtime(url, storage_options(option)) as runtime, progress_bar("Copying") as bar:
         reader = open_checkpoint(runtime, step)
-        bar.begin(2 * reader.head.raw_bytes)
         with runtime.beside(out, storage_options(out_option or option)) as target:
-            head = runtime.run(copying.copy(reader, target, runtime.pool, overwrite, bar.advance))
+            head = runtime.run(copying.copy(reader, target, runtime.pool, overwrite, bar))
     result = {
         "step": head.attempt.step,
         "url": target.show(head.attempt.step_folder),

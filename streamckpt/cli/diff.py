@@ -31,10 +31,7 @@ def diff(
     patterns, options = Patterns(only, "--only"), storage_options(option)
     with Runtime(url, options) as first, Runtime(other or url, options) as second, progress_bar("Comparing") as bar:
         readers = [(first, open_checkpoint(first, step)), (second, open_checkpoint(second, other_step))]
-        a, b = (
-            each.run(comparing.contents(reader, each.pool, patterns, bar.begin, bar.advance))
-            for each, reader in readers
-        )
+        a, b = (each.run(comparing.contents(reader, each.pool, patterns, bar)) for each, reader in readers)
     if unused := patterns.unused():
         raise UsageError(f"--only {some(unused)} matches no entry of either.\nSee `streamckpt inspect`.")
     found = [

@@ -27,7 +27,7 @@ def import_(
     from ..importing.converting import convert
 
     with Runtime(url, storage_options(option)) as runtime, progress_bar("Importing") as bar:
-        kind, head, catalog = convert(source, runtime, step, overwrite, bar.begin, bar.advance)
+        kind, head, catalog = convert(source, runtime, step, overwrite, bar)
     names = {
         "entries": list(dict.fromkeys(dotted(entry.path[:1]) for entry in catalog.entries)),
         "modules": [dotted(entry.path) for entry in catalog.entries if isinstance(entry, Module)],

@@ -41,7 +41,7 @@ def verify(
             results.append({"step": commit.head.attempt.step, "ok": True, "error": None})
             try:
                 reader = runtime.run(Reader.open(storage, commit.folder))
-                runtime.run(reader.check_structure() if quick else reader.verify(runtime.pool, bar.advance))
+                runtime.run(reader.check_structure() if quick else reader.verify(runtime.pool, bar))
             except CorruptCheckpointError as error:
                 results[-1].update(ok=False, error=str(error))
     good = "the structure is whole" if quick else "every checksum matches"

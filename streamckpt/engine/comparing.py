@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ from ..format.dtypes import ITEM_SIZE
 from ..format.entries import Container, Entry, Link, Module, Omitted, Optimizer, Slot, Tensor, Value
 from ..format.names import Path, Patterns
 from .flat import Flat, Whole
+from .progress import SILENT, Progress
 from .reader import Reader
 
 T = TypeVar("T")
@@ -52,10 +52,10 @@ def _chosen(reader: Reader, only: Patterns) -> dict[Path, list[tuple[int, int]]]
 
 
 async def hash_tensors(
-    reader: Reader, pool: Executor, tensors: list[Whole], advance: Callable[[int], None] = lambda count: None
+    reader: Reader, pool: Executor, tensors: list[Whole], progress: Progress = SILENT
 ) -> list[bytes]:
     """Of each whole tensor's bytes. Those with wider elements must come first."""
-    flat, start, digests = Flat(reader, pool, tensors, advance), 0, []
+    flat, start, digests = Flat(reader, pool, tensors, progress), 0, []
     for tensor in tensors:
         state = xxhash.xxh3_128()
         for at in range(0, tensor.nbytes, _PIECE):
@@ -65,15 +65,13 @@ async def hash_tensors(
     return digests
 
 
-async def contents(
-    reader: Reader, pool: Executor, only: Patterns, begin: Callable[[int], None], advance: Callable[[int], None]
-) -> dict[Path, Content]:
+async def contents(reader: Reader, pool: Executor, only: Patterns, progress: Progress) -> dict[Path, Content]:
     entries, chosen = reader.catalog.entries, _chosen(reader, only)
     copies = sorted({copy for found in chosen.values() for copy in found})
     tensors = [Whole(at, holder, e.shape, e.dtype) for holder, at in copies if isinstance(e := entries[at], Tensor)]
     tensors.sort(key=lambda tensor: -ITEM_SIZE[tensor.dtype])
-    begin(sum(tensor.nbytes for tensor in tensors))
-    digests = await hash_tensors(reader, pool, tensors, advance)
+    progress.begin(sum(tensor.nbytes for tensor in tensors))
+    digests = await hash_tensors(reader, pool, tensors, progress)
     values: dict[tuple[int, int], object] = {(t.holder, t.entry): d for t, d in zip(tensors, digests, strict=True)}
     for holder, at in copies:
         entry = entries[at]

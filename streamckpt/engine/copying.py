@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import functools
 import secrets
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 
 from msgspec.structs import replace
 
-from ..format.errors import CheckpointExistsError, UsageError
+from ..format.errors import CheckpointExistsError
 from ..format.records import Attempt, Chunk, DataFile, MetaHead, ReceiptHead
 from ..storage import Block, Storage
 from . import probe, run
 from .chunks import neighbours, read_checked
 from .coordinator import CommitTask, commit
 from .files import blaming
+from .progress import Progress
 from .reader import Reader
 from .runtime import each
 from .writer import FILE_SIZE, data_key, put_receipt
 
 
-async def copy(
-    reader: Reader, out: Storage, pool: Executor, overwrite: bool, advance: Callable[[int], None]
-) -> MetaHead:
-    """`advance` is told of each raw byte twice."""
-    head, own = reader.head, reader.storage.url_of(reader.folder)
-    if f"{out.url}/".startswith(f"{own}/") or own.rpartition("/")[0] == out.url:
-        raise UsageError(f"{out.show()} is the source itself.\nChoose another destination.")
+async def copy(reader: Reader, out: Storage, pool: Executor, overwrite: bool, progress: Progress) -> MetaHead:
+    reader.refuse_as_output(out, is_run=True)
+    head = reader.head
+    progress.begin(2 * head.raw_bytes)  # Once out of the source, and once back from the copy.
     await reader.check_structure()
     token = await probe.check(out)
     listing = await run.list_run(out)
@@ -42,7 +40,7 @@ async def copy(
         )
     claim = await run.claim(out, listing, token, parent)
     attempt = Attempt(claim.job, 1, head.attempt.step)
-    await each(functools.partial(_copy_rank, reader, out, pool, attempt, token, advance), range(head.world_size), 2)
+    await each(functools.partial(_copy_rank, reader, out, pool, attempt, token, progress), range(head.world_size), 2)
     task = CommitTask(
         attempt, token, parent.attempt if parent else None, head.world_size, reader.catalog, claim.abandoned
     )
@@ -55,7 +53,7 @@ async def _copy_rank(
     pool: Executor,
     attempt: Attempt,
     token: str,
-    advance: Callable[[int], None],
+    progress: Progress,
     rank: int,
 ) -> None:
     receipt, writer = await reader.receipt(rank), secrets.token_hex(4)
@@ -72,7 +70,7 @@ async def _copy_rank(
     async def checked(storage: Storage, key: str, group: list[Chunk]) -> Block:
         with blaming(storage, key):
             data = await read_checked(storage, pool, key, group)
-        advance(sum(chunk.size for chunk in group))
+        progress.advance(sum(chunk.size for chunk in group))
         return data
 
     async def blocks(chunks: list[Chunk]) -> AsyncGenerator[Block, None]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..format.boxes import Box, Shape
 from ..format.codec import Bytes
 from ..format.dtypes import ITEM_SIZE, carrier
+from .progress import Progress
 from .reader import Reader, Want
 from .runtime import thread_count
 
@@ -41,8 +42,8 @@ class Whole(NamedTuple):
 class Flat:
     """Wider elements must come first, so that every window begins and ends between two elements."""
 
-    def __init__(self, reader: Reader, pool: Executor, tensors: list[Whole], on_read: Callable[[int], None]) -> None:
-        self._reader, self._pool, self._tensors, self._on_read = reader, pool, tensors, on_read
+    def __init__(self, reader: Reader, pool: Executor, tensors: list[Whole], progress: Progress) -> None:
+        self._reader, self._pool, self._tensors, self._progress = reader, pool, tensors, progress
         self._starts = [0, *itertools.accumulate(tensor.nbytes for tensor in tensors)]
         self._window: Bytes = np.empty(0, np.uint8)
         self._window_start = self._reached = 0
@@ -57,7 +58,7 @@ class Flat:
             stop = min(max(start + size, (start + ahead) // 16 * 16), self._starts[-1])
             self._window = np.empty(0, np.uint8)
             self._window, self._window_start = await self._read(start, stop), start
-            self._on_read(max(stop - self._reached, 0))
+            self._progress.advance(max(stop - self._reached, 0))
             self._reached = max(stop, self._reached)
         return self._window[start - self._window_start :][:size]
 

@@ -18,7 +18,7 @@ from ..format import codec
 from ..format.boxes import MAX_DIMS, Box
 from ..format.dtypes import ITEM_SIZE, carrier
 from ..format.entries import Catalog, Shard, Tensor, Value
-from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..format.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from ..format.names import show
 from ..format.records import Chunk, DataFile, Meta, MetaHead, Receipt, kinds_of, receipt_name
 from ..format.text import some
@@ -26,6 +26,7 @@ from ..storage import Block, Storage
 from .arena import Descriptor
 from .chunks import continues, decode_in, is_whole
 from .files import DAMAGE_ADVICE, META, blaming, join, read_meta, read_receipt
+from .progress import SILENT, Progress
 from .runtime import each
 
 _RANGES_IN_FLIGHT = 6
@@ -88,6 +89,12 @@ class Reader:
     async def open(cls, storage: Storage, folder: str) -> Reader:
         opened, meta = await read_meta(storage, folder)
         return cls(storage, folder, opened.head, opened.checksum, meta)
+
+    def refuse_as_output(self, out: Storage, *, is_run: bool) -> None:
+        """Nothing may be written inside this checkpoint, nor another checkpoint into its run."""
+        own = self.storage.url_of(self.folder)
+        if f"{out.url}/".startswith(f"{own}/") or (is_run and own.rpartition("/")[0] == out.url):
+            raise UsageError(f"Writing to {out.show()} would change the checkpoint itself.\nChoose another output.")
 
     def _receipt_key(self, rank: int) -> str:
         return join(self.folder, f"{self.head.attempt.folder}/{receipt_name(rank)}")
@@ -174,7 +181,7 @@ class Reader:
             return join(self.folder, rest)  # The folder may have been copied under any name.
         return name if self.folder else f"../{name}"
 
-    async def read(self, ranges: list[Range], pool: Executor, advance: Callable[[int], None] | None = None) -> None:
+    async def read(self, ranges: list[Range], pool: Executor, progress: Progress = SILENT) -> None:
         """Hands the sinks their boxes, each only after its chunk's checksum has matched."""
         loop = asyncio.get_running_loop()
 
@@ -186,8 +193,7 @@ class Reader:
                 await fetch_stored(left)
             self.from_memory += wanted.raw_bytes - left.raw_bytes
             self.from_storage += left.raw_bytes
-            if advance:
-                advance(wanted.raw_bytes)
+            progress.advance(wanted.raw_bytes)
 
         async def fetch_stored(wanted: Range) -> None:
             (first, _, uses), last = wanted.chunks[0], wanted.chunks[-1][0]
@@ -224,9 +230,9 @@ class Reader:
             f"{self.storage.show(key)} is damaged where it holds {names}: {reason}.\n{advice}"
         )
 
-    async def verify(self, pool: Executor, advance: Callable[[int], None] | None = None) -> None:
+    async def verify(self, pool: Executor, progress: Progress = SILENT) -> None:
         """Reads and checks all that any load could read."""
-        await self.read(await self._plan_all(), pool, advance)
+        await self.read(await self._plan_all(), pool, progress)
 
     async def check_structure(self) -> None:
         """Checks all metadata, and that each data file has its size."""

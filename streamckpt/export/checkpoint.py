@@ -34,7 +34,7 @@ def write(source: Source, out: Storage, overwrite: bool) -> None:
     plan = make_plan(Holdings([held], [0], [list(gathered.table)]), 0)
     tensors = [gathered.tensors[held[copy.source].entry.path] for copy in plan.copies]
     values = {at: gathered.values[item.entry.path] for at, item in enumerate(held) if isinstance(item.entry, Value)}
-    source.begin(plan.size)
+    source.progress.begin(plan.size)
     snapshot, step = source.flat(tensors), head.attempt.step
     runtime.run(write_alone(out, runtime.pool, snapshot, plan, values, step, head.metrics, overwrite=overwrite))
 

@@ -53,7 +53,7 @@ def write(source: Source, out: Storage, file: str | None, max_shard_size: int, o
     for name in [] if file else old:
         run(out.delete(name))
     total = sum(tensor.nbytes for tensor in tensors.values())
-    source.begin(total)
+    source.progress.begin(total)
     for name, text in extras.items():
         run(out.put(name, text))
     for name, shard in files.items():
@@ -94,7 +94,7 @@ def _write_adapter(source: Source, out: Storage, root: Node, module: Module, ove
     refuse_existing(out, [] if overwrite else old)
     for name in old:
         run(out.delete(name))
-    source.begin(sum(tensor.nbytes for tensor in tensors.values()))
+    source.progress.begin(sum(tensor.nbytes for tensor in tensors.values()))
     run(out.put(ADAPTER_CONFIG, _json(_parse(module.adapter_config or ""))))
     run(out.stream(ADAPTER, functools.partial(_file, source, tensors, {})))
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..engine.flat import Flat, Whole
+from ..engine.progress import Progress
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Optimizer, Slot, Tensor
@@ -24,12 +24,6 @@ from ..state.shards import DTYPE_NAMES, DTYPES, bits
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 _CASTABLE = [name for name in DTYPES if "float" in name and not name.endswith("_x2")]
-
-
-class Progress(Protocol):
-    def begin(self, total_bytes: int) -> None: ...
-
-    def advance(self, count: int) -> None: ...
 
 
 def parse_dtype(dtype: str | torch.dtype | None) -> str | None:
@@ -47,17 +41,14 @@ def _convert(source: torch.dtype, target: torch.dtype, elements: NDArray[Any]) -
 
 
 class Source:
-    def __init__(
-        self, runtime: Runtime, reader: Reader, choice: Choice, dtype: str | None, progress: Progress | None
-    ) -> None:
+    def __init__(self, runtime: Runtime, reader: Reader, choice: Choice, dtype: str | None, progress: Progress) -> None:
         self.runtime, self.reader, self.choice, self._dtype = runtime, reader, choice, dtype
+        self.progress = progress
         self.saved = Saved(runtime, reader, None, choice.rename)
         self.binder = Binder(self.saved, None, choice, self.dtype_of)
         self._optimizers = [entry.path for entry in reader.catalog.entries if isinstance(entry, Optimizer)]
         self._scalar_parameters = {e.path for e in reader.catalog.entries if isinstance(e, Slot) and not e.shape}
         self._quantized = {e.path for e in reader.catalog.entries if isinstance(e, Container) and e.type == "quantized"}
-        self.begin: Callable[[int], None] = progress.begin if progress else lambda total: None
-        self.advance: Callable[[int], None] = progress.advance if progress else lambda count: None
         check_only(self.binder)
 
     def dtype_of(self, entry: Tensor) -> str:
@@ -75,4 +66,4 @@ class Source:
         return Whole(pick.at, pick.holder, entry.shape, dtype, convert)
 
     def flat(self, tensors: list[Whole]) -> Flat:
-        return Flat(self.reader, self.runtime.pool, tensors, self.advance)
+        return Flat(self.reader, self.runtime.pool, tensors, self.progress)

@@ -31,7 +31,7 @@ _ACCEPTED = (type(None), bool, float, complex, str, torch.Tensor, torch.dtype, t
 def write(source: Source, out: Storage, file: str, overwrite: bool) -> None:
     run = source.runtime.run
     refuse_existing(out, [file] if not overwrite and file in run(out.list()) else [])
-    state = accepted(restore.detached(source.binder, source.begin, source.advance).state)
+    state = accepted(restore.detached(source.binder, source.progress).state)
     run(out.stream(file, functools.partial(_saved, state)))
 
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ..engine.alone import write_alone
 from ..engine.plan import Held, Holdings, Plan, make_plan
+from ..engine.progress import Progress
 from ..engine.runtime import Runtime, thread_count
 from ..format.codec import Bytes
 from ..format.entries import Catalog
@@ -65,16 +66,16 @@ class _Pieces:
     """The stream of a plan, read from its tensors. Only the one at hand is in memory."""
 
     def __init__(
-        self, plan: Plan, read: Callable[[int, int], torch.Tensor], pool: Executor, advance: Callable[[int], None]
+        self, plan: Plan, read: Callable[[int, int], torch.Tensor], pool: Executor, progress: Progress
     ) -> None:
-        self._copies, self._read, self._pool, self._advance = plan.copies, read, pool, advance
+        self._copies, self._read, self._pool, self._progress = plan.copies, read, pool, progress
         self._starts = [copy.start for copy in plan.copies]
         self._at_hand: tuple[int, Bytes] = (-1, np.empty(0, np.uint8))
         self._reached = 0
 
     async def fetch(self, start: int, size: int) -> Bytes:
         window = await asyncio.get_running_loop().run_in_executor(self._pool, self._window, start, size)
-        self._advance(max(start + size - self._reached, 0))
+        self._progress.advance(max(start + size - self._reached, 0))
         self._reached = max(self._reached, start + size)
         return window
 
@@ -110,12 +111,7 @@ def _with_chunks(captured: Captured, chunks: dict[int, dcp.Chunks]) -> tuple[Hol
 
 
 def convert(
-    source: str,
-    runtime: Runtime,
-    step: int,
-    overwrite: bool,
-    begin: Callable[[int], None],
-    advance: Callable[[int], None],
+    source: str, runtime: Runtime, step: int, overwrite: bool, progress: Progress
 ) -> tuple[str, MetaHead, Catalog]:
     """Returns the kind of the source too."""
     kind, tree, chunks, pretrained = _open(source)
@@ -127,9 +123,9 @@ def convert(
     def read(at: int, part: int) -> torch.Tensor:
         return chunked[at].read(part) if at in chunked else captured.sources[at].views[part]
 
-    begin(plan.size)
+    progress.begin(plan.size)
     values = {plan.indices[at]: value for at, value in captured.values.items()}
-    snapshot = _Pieces(plan, read, runtime.pool, advance)
+    snapshot = _Pieces(plan, read, runtime.pool, progress)
     head = runtime.run(
         write_alone(runtime.storage, runtime.pool, snapshot, plan, values, step, {}, overwrite=overwrite)
     )

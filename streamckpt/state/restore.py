@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 
 from ..engine import run
 from ..engine.arena import Descriptor
+from ..engine.progress import SILENT, Progress
 from ..engine.reader import Reader
 from ..engine.runtime import Runtime
 from ..format.entries import Container, Module, Omitted, Slot
@@ -45,19 +46,16 @@ class _Report(msgspec.Struct, array_like=True):
     unused: list[str]  # Of the patterns in `exclude`.
 
 
-def detached(
-    binder: Binder, begin: Callable[[int], None] | None = None, advance: Callable[[int], None] | None = None
-) -> Outcome:
-    """The whole tree, as full CPU tensors. The callbacks are told how many bytes there are, and as they are read."""
+def detached(binder: Binder, progress: Progress = SILENT) -> Outcome:
+    """The whole tree, as full CPU tensors."""
     runtime, reader = binder.saved.runtime, binder.saved.reader
     children = binder.detached()
     binder.targets.allocate()
     check_only(binder)
     warn_about(binder.findings, unused_of(binder, binder.choice.exclude))
     ranges = runtime.run(reader.plan(binder.targets.wants))
-    if begin:
-        begin(sum(each.raw_bytes for each in ranges))
-    runtime.run(reader.read(ranges, runtime.pool, advance))
+    progress.begin(sum(each.raw_bytes for each in ranges))
+    runtime.run(reader.read(ranges, runtime.pool, progress))
     return Outcome(
         reader.head,
         {key: child() for key, child in children.items() if child},
