@@ -19,11 +19,12 @@ def _bases(kind: Any, claimed: Any) -> frozenset[Name]:
 
 
 def ancestry(value: Any) -> frozenset[Name]:
-    return _bases(type(value), value.__class__)
+    kind: Any = type(value)
+    return _bases(kind, value.__class__)
 
 
-def is_a(value: Any, package: str, name: str) -> bool:
-    return (package, name) in _bases(type(value), value.__class__)  # A save asks this of every tensor.
+def is_a(value: object, package: str, name: str) -> bool:
+    return (package, name) in ancestry(value)
 
 
 def is_exactly(value: object, package: str, name: str) -> bool:
