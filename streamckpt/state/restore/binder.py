@@ -18,6 +18,7 @@ from streamckpt.state.restore.bind_container import bind_container
 from streamckpt.state.restore.bind_module import bind_module, bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
+from streamckpt.state.restore.bind_position import bind_loader
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, Binding, Builder
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.source import SavedCopy
@@ -137,7 +138,7 @@ class Binder:
         if isinstance(entry, Tensor):
             builder = self._bind_tensor(path, copy, live, context)
         elif isinstance(entry, Value):
-            builder = self._bind_value(copy, entry, live, context)
+            builder = self._bind_value(path, copy, entry, live, context)
         if builder is None:
             text = f"is a {type(live).__name__} with live state in it, but a {_describe(entry)} was saved."
             self._ledger.mismatch(path, text)
@@ -156,9 +157,11 @@ class Binder:
         self._ledger.touched.append(live)
         return targets.restore_into(path, copy, live, layout)
 
-    def _bind_value(self, copy: SavedCopy, entry: Value, live: Any, context: BindContext) -> Builder | None:
+    def _bind_value(
+        self, path: EntryPath, copy: SavedCopy, entry: Value, live: Any, context: BindContext
+    ) -> Builder | None:
         """Returns None if a plain value would take the place of live state."""
-        value = self._saved.source.value(copy)
+        value = self._binding.value_of(path, copy)
         if context.in_state_dict:
             return lambda: value
         is_same_generator = entry.role == "random" and type(live) is type(value)
@@ -201,7 +204,7 @@ class Binder:
         if loaders.is_stateful_loader(live):
             if copy is None or not isinstance(entry, Value):
                 return None
-            return [self._bind_loader(path, copy, live)]
+            return [bind_loader(self._binding, path, node, live)]
 
         state_dict, optimizer_views = self._binding.index.read_stateful(live)
         inner_optimizers = inner_optimizers_to_save(live, optimizer_views[0] if optimizer_views else None)
@@ -220,19 +223,6 @@ class Binder:
         if build_state_dict is not None:
             loads.append(lambda: load_exactly(live, build_state_dict(), self._keeper))
         return loads
-
-    def _bind_loader(self, path: EntryPath, copy: SavedCopy, loader: Any) -> Builder | None:
-        build_position = self._bind_leaf(path, copy, ABSENT, IN_STATE_DICT)
-        if build_position is None:
-            return None
-        if loaders.is_running(loader):
-            name = show_path(path)
-            raise UsageError(
-                f"{name} is a loader whose iterator is already running, and that would not see the restored position.",
-                path=name,
-                remedy="Restore before iterating, or make a new loader.",
-            )
-        return lambda: loaders.restore_loader(loader, build_position())
 
 
 def _without_child(node: SavedNode, key: str) -> SavedNode:

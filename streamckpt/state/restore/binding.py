@@ -7,6 +7,7 @@ plan and to the ledger, and returns a builder. That is called once all ranks hav
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,9 +18,11 @@ from streamckpt.base.errors import CheckpointError
 from streamckpt.format.entries import Tensor
 from streamckpt.format.names import EntryPath
 from streamckpt.state.live.index import StateIndex, modules_in
+from streamckpt.state.restore.layout_change import LayoutChange
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import AllowedHolders, SavedNode, SavedTree
+from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.restore.targets import Targets
 from streamckpt.state.tensors.placement import device_like
 from streamckpt.state.tensors.shards import local_shards
@@ -54,11 +57,24 @@ BindEntry = Callable[[EntryPath, SavedNode | None, Any, BindContext], Builder | 
 class Binding:
     """One rank's restore as the binders see it: they pair `saved` with `index`, and add to `ledger` and `targets`."""
 
-    saved: SavedTree
+    # On the same world size, this rank's own copies are here those of the rank with its number, whatever it holds now.
+    saved_by_number: SavedTree
     index: StateIndex  # Of the live state.
     options: RestoreOptions
     ledger: Ledger
     targets: Targets
+    change: LayoutChange
+
+    @functools.cached_property
+    def saved(self) -> SavedTree:
+        """The saved tree. What a rank saved for itself, such as a scheduler's rates, is void if it has other layers."""
+        if self.change.has_other_layers:
+            return self.saved_by_number.as_seen_by_no_rank()
+        return self.saved_by_number
+
+    def value_of(self, path: EntryPath, copy: SavedCopy) -> Any:
+        """The plain value that was saved at `path`."""
+        return self.saved.source.value(copy)
 
     def note_missing(self, path: EntryPath, live: Any) -> None:
         """Notes that nothing was saved for `live`. For a module, it notes each item of its state dict."""

@@ -14,6 +14,7 @@ _MOST_PREFIXES_TRIED = 64  # For a suggested rename. Each try is a pass over the
 
 # By the field of `Findings` that each is about.
 _WARNINGS = {
+    "skipped": "Each rank saved its own of these on another layout, so on_resize='skip' left them as they are",
     "from_lowest_rank": "These differed between the ranks that saved them, and the lowest rank's copy was taken",
     "borrowed": "Some ranks saved none of these, and took another rank's",
     "random_not_restored": "The world size has changed, so this random state was left as it is",

@@ -45,6 +45,7 @@ class Findings(Struct):
     missing: list[EntryPath] = []  # Live, and not saved.
     left_unchanged: list[EntryPath] = []  # Left out on purpose, as an omitted parameter or unsaved buffer is.
     unresizable: list[EntryPath] = []  # Saved for each rank, with no copy that is meant for this one.
+    skipped: list[EntryPath] = []  # The same, and left as they are because of `on_resize="skip"`.
     from_lowest_rank: list[EntryPath] = []  # Different on each saving rank, so the lowest rank's copy is taken.
     random_not_restored: list[EntryPath] = []  # Random state that is not restored, since the world size has changed.
     unseeded: list[EntryPath] = []  # The devices whose generators were not saved.

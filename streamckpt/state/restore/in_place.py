@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from streamckpt.format.names import INTERNAL_KEYS, RANDOM_STATE_KEY
+from streamckpt.format.names import RANDOM_STATE_KEY
 from streamckpt.state.adapters.registry import with_engine_parts
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import changing
 from streamckpt.state.live.index import StateIndex
+from streamckpt.state.restore.bind_position import bind_position
 from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
+from streamckpt.state.restore.layout_change import find_layout_change
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import SavedTree
@@ -57,43 +59,25 @@ class InPlaceRestore:
         # Of the objects inside a framework's engine, a resume asks for all, and a load only for those that were saved.
         state = with_engine_parts(state, None if resuming else root.children)
         self.index = StateIndex(state, options.layouts, root.path_of_key)
-        saved = self.saved
-        if self._has_other_parameters():
-            # What this rank saved for itself, such as a scheduler's rates, was about other layers.
-            saved = saved.as_seen_by_no_rank()
-        binder = Binder(Binding(saved, self.index, options, self.ledger, self.targets))
-        self._load_objects = binder.bind_mapping((), root, state, wants_all=resuming)
+        change = find_layout_change(self.saved, self.index)
+        binding = Binding(self.saved, self.index, options, self.ledger, self.targets, change)
+        self._load_objects = Binder(binding).bind_mapping((), root, state, wants_all=resuming)
         if resuming:
-            self._bind_random_state_and_position()
+            self._bind_random_state()
+            self.position = bind_position(binding)
         self.targets.allocate(self.index.all_parameters())
         self._note_side_effects()
 
-    def _has_other_parameters(self) -> bool:
-        """Whether this rank now has a parameter that only other ranks saved, as when a pipeline is split anew."""
+    def _bind_random_state(self) -> None:
         saved = self.saved
-        if saved.rank is None:
-            return False
-        for path, _, _ in self.index.parameters:
-            node = saved.root.find(path)
-            entries = saved.entries_of(node) if node else []
-            if entries and not any(saved.catalog.holds(entry, saved.rank) for entry in entries):
-                return True
-        return False
-
-    def _bind_random_state_and_position(self) -> None:
-        saved = self.saved
-        tops = [saved.root.children[key] for key in INTERNAL_KEYS if key in saved.root.children]
-        for node in [node for top in tops for node in top.walk()]:
+        top = saved.root.children.get(RANDOM_STATE_KEY)
+        for node in [] if top is None else top.walk():
             copy = saved.choose_copy(node)
-            # On the same world size, a rank that saved none had none: it drove no loader, or used no device.
+            # On the same world size, a rank that saved none used no such device.
             if copy is None or (saved.rank is not None and not copy.is_own):
                 continue
-            if not self.ledger.admit(node.path, copy):
-                continue
-            if node.path[0] == RANDOM_STATE_KEY:
+            if self.ledger.admit(node.path, copy):
                 self._random_states[node.path[-1]] = saved.source.value(copy)
-            else:
-                self.position = saved.source.value(copy)
 
     def _note_side_effects(self) -> None:
         """Notes the model's devices that get no random state, and the excluded tensors that change all the same."""

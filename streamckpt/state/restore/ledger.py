@@ -75,8 +75,13 @@ class Ledger:
             self.findings.random_not_restored.append(path)
             return False
 
+        self.refuse_resizing(path)
+        return False
+
+    def refuse_resizing(self, path: EntryPath) -> None:
+        """Notes that no saved copy of `path` is meant for this rank. With `on_resize="skip"` that is only a warning."""
         if self._on_resize == "skip":
             self.findings.left_unchanged.append(path)
+            self.findings.skipped.append(path)
         else:
             self.findings.unresizable.append(path)
-        return False

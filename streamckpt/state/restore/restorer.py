@@ -23,6 +23,7 @@ from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
 from streamckpt.state.restore.fit_check import RankReport, check_fit
 from streamckpt.state.restore.in_place import InPlaceRestore
+from streamckpt.state.restore.layout_change import LayoutChange
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import SavedTree
@@ -173,7 +174,7 @@ def restore_without_state(
     saved = SavedTree(source, None, options.rename)
     ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=True)
     targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype)
-    binder = Binder(Binding(saved, StateIndex({}, None), options, ledger, targets))
+    binder = Binder(Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange()))
     build_state = binder.bind_without_state()
     targets.allocate()
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from streamckpt.base.errors import CheckpointError, UnsupportedValueError
 from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Slot
-from streamckpt.format.names import DATA_POSITION_KEY, RANDOM_STATE_KEY, EntryPath, encode_key, show_path
+from streamckpt.format.names import RANDOM_STATE_KEY, EntryPath, encode_key, show_path
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.adapters.module import ModuleView, ParameterMember, PretrainedConfigs
 from streamckpt.state.adapters.optimizer import (
@@ -35,6 +35,7 @@ from streamckpt.state.live.index import OptimizedTensor, StateIndex, modules_in,
 from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.device_scalars import state_without_waiting
 from streamckpt.state.snapshot.options import CaptureOptions
+from streamckpt.state.snapshot.position import record_loader, record_position
 from streamckpt.state.snapshot.recorder import CaptureContext, CapturedState, EntryRecorder
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.shards import PlacedTensor, is_dense, local_shards
@@ -153,8 +154,7 @@ class StateWalker:
         for name, random_state in randomness.get_global(devices).items():
             self.recorder.add_value((RANDOM_STATE_KEY, name), random_state, CaptureContext(role="random"))
         if position is not None:
-            with naming_entry((DATA_POSITION_KEY,)):
-                self.recorder.add_value((DATA_POSITION_KEY,), position, CaptureContext(rank_bound=True))
+            record_position(self.recorder, position)
 
     def finish(self) -> CapturedState:
         """Ends the walk, and returns what it has found."""
@@ -167,7 +167,7 @@ class StateWalker:
             self.walk_modules(path, modules, context)
             return
         if loaders.is_stateful_loader(value):
-            self.recorder.add_value(path, loaders.read_loader(value), context._replace(rank_bound=True))
+            record_loader(self.recorder, path, value, context)
             return
         state_dict = state_without_waiting(value)  # It is None unless `value` is a GradScaler.
         if state_dict is not None:

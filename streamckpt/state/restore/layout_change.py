@@ -1,0 +1,63 @@
+"""Whether a rank's share of the model is still the one that it saved, although the world size is the same."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from streamckpt.base.errors import CheckpointError
+from streamckpt.format.boxes import Box
+from streamckpt.format.entries import Tensor
+from streamckpt.state.live.index import StateIndex
+from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
+from streamckpt.state.snapshot.capture import member_part
+from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
+
+
+class LayoutChange(NamedTuple):
+    """How a rank's parameters differ from those that the rank of the same number saved.
+
+    Attributes:
+        has_other_layers: Whether it has a parameter that only other ranks saved, as when a pipeline is split anew.
+        has_other_shards: Whether it has other elements of a parameter, as when FSDP gives way to tensor parallelism.
+    """
+
+    has_other_layers: bool = False
+    has_other_shards: bool = False
+
+
+def find_layout_change(saved: SavedTree, index: StateIndex) -> LayoutChange:
+    """Compares the live parameters with the saved ones. On another world size there is nothing to compare."""
+    if saved.rank is None:
+        return LayoutChange()
+    has_other_layers = False
+    has_other_shards = False
+    compared: set[object] = set()
+    for path, tensor, member in index.parameters:
+        node = saved.root.find(path)
+        if node is None or not node.entries:
+            continue
+        if not any(saved.catalog.holds(entry, saved.rank) for entry in saved.entries_of(node)):
+            has_other_layers = True
+        elif not has_other_shards and is_dense(tensor):
+            with contextlib.suppress(CheckpointError):  # Binding reports what is wrong with it.
+                placed = member._replace(layout=member.layout or index.layout(path, tensor))
+                shards = local_shards(member_part(placed, tensor))
+                geometry = (getattr(saved.first_entry(node), "sharding", None), shards.boxes)
+                if geometry not in compared:
+                    compared.add(geometry)
+                    has_other_shards = is_cut_anew(saved, node, shards)
+    return LayoutChange(has_other_layers, has_other_shards)
+
+
+def is_cut_anew(saved: SavedTree, node: SavedNode, live: LocalShards) -> bool:
+    """Whether this rank's boxes of a tensor are known not to be those that it had at the save.
+
+    The catalog names only the writer of each box. So of a rank that wrote none, it tells only what it may have had.
+    """
+    entry = saved.first_entry(node)
+    if not isinstance(entry, Tensor) or entry.sharding is None or entry.shape != live.shape:
+        return False
+    shards = saved.catalog.shardings[entry.sharding]
+    written: set[Box] = {shard.box for shard in shards if shard.rank == saved.rank}
+    return not written <= set(live.boxes) <= {shard.box for shard in shards}
