@@ -31,6 +31,7 @@ from streamckpt.state.restore.options import OnResize, RestoreOptions
 from streamckpt.state.restore.saved_tree import Rename
 from streamckpt.state.snapshot.metrics import MetricsLike
 from streamckpt.state.snapshot.options import CaptureOptions, Overlap
+from streamckpt.state.values.attachments import prepare_attachments
 from streamckpt.storage import Storage, StorageOptions, Url, absolute_url
 
 T = TypeVar("T")
@@ -93,6 +94,9 @@ class Checkpointer:
             components, or a glob. Give one or a list. A parameter takes its optimizer state along.
         exclude: Patterns for what is neither saved nor resumed.
         trainable_only: Whether to leave out frozen parameters. To resume, load the base model's weights first.
+        attach: Names to things that are stored for the record and never restored, such as
+            `{"config": config, "tokenizer": tokenizer}`. They are read once, here, and secrets in a config are masked.
+            `inspect` shows them, and `load` returns them as `attached`. Only rank 0's are stored.
         on_resize: What a resume on another world size does with per-rank state, such as the position in the data:
             `"raise"`, or `"skip"` to leave it as it is.
         signals: Which signals make all ranks finish the step, save it and wait for the commit, before the signal does
@@ -161,6 +165,7 @@ class Checkpointer:
         per_rank: Names = None,
         exclude: Names = None,
         trainable_only: bool = False,
+        attach: Mapping[str, Any] | None = None,
         on_resize: OnResize = "raise",
         signals: Signals = None,
         overwrite: bool = False,
@@ -177,6 +182,7 @@ class Checkpointer:
             per_rank=Patterns(per_rank, "per_rank"),
             exclude=Patterns(exclude, "exclude"),
             trainable_only=trainable_only,
+            attached=prepare_attachments(attach),
         )
         schedule = Schedule(Interval.of(every, "every"))
         snapshot_interval = Interval.of(snapshot_every, "snapshot_every")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from streamckpt.api.listing import open_checkpoint
@@ -12,26 +13,33 @@ from streamckpt.format.names import Names, Patterns
 from streamckpt.state.collective.ranks import Group, Ranks
 from streamckpt.state.live.index import Layouts, check_state
 from streamckpt.state.restore import restorer
+from streamckpt.state.restore.attached import read_attached
 from streamckpt.state.restore.options import OnResize, RestoreOptions
 from streamckpt.state.restore.saved_tree import Rename
 from streamckpt.state.restore.source import CheckpointSource
 from streamckpt.storage import StorageOptions, Url
 
 
-class Restored(NamedTuple):
-    """What `load` returns.
-
-    Attributes:
-        step: The step of the checkpoint that was read.
-        state: The state that was passed, now restored. If none was, the whole saved state.
-        missing: The names of the live entries that kept their values.
-        unexpected: The names of the saved entries that had nowhere to go.
-    """
-
+class _RestoredFields(NamedTuple):
     step: int
     state: Any
     missing: list[str]
     unexpected: list[str]
+
+
+class Restored(_RestoredFields):
+    """What `load` returns. It unpacks to its first four attributes.
+
+    Attributes:
+        step: The step of the checkpoint that was read.
+        state: The state that was passed, now restored. If none was, the whole saved state.
+        missing: The names of the live entries that kept their values. Non-persistent buffers come last.
+        unexpected: The names of the saved entries that had nowhere to go.
+        attached: What the save was given as `attach`, by name. A config is plain values. What has `save_pretrained`,
+            such as a tokenizer, is a dict from the names of its files to their bytes.
+    """
+
+    attached: Mapping[str, Any] = MappingProxyType({})
 
     def __repr__(self) -> str:
         return f"Restored(step={self.step}, state=..., missing={self.missing}, unexpected={self.unexpected})"
@@ -112,7 +120,8 @@ def load(
             raise UsageError("layouts and cast describe live tensors.", remedy="Pass the state that they belong to.")
         with Ranks("local", timeout).open("load", url, storage_options) as runtime:
             source = CheckpointSource(runtime, open_checkpoint(runtime, step))
-            outcome = restorer.restore_without_state(source, options)
+            attached = read_attached(source)
+            outcome = restorer.restore_without_state(source, options)._replace(attached=attached)
     else:
         check_state(state)
         ranks = Ranks(group, timeout)
@@ -121,4 +130,7 @@ def load(
             location = restorer.locate(runtime, ranks, call, step)
             # `arenas` are those that a sidecar has kept for a restart. A load reads only from storage.
             outcome = restorer.Restorer(runtime, ranks, call, state, options, resuming=False).run(location, arenas={})
-    return Restored(outcome.head.attempt.step, outcome.state, outcome.missing, outcome.unexpected)
+    missing = [*outcome.missing, *outcome.unsaved_buffers]
+    restored = Restored(outcome.head.attempt.step, outcome.state, missing, outcome.unexpected)
+    restored.attached = dict(outcome.attached)
+    return restored

@@ -16,6 +16,7 @@ from streamckpt.state.collective.ranks import Group
 from streamckpt.state.live.index import Layouts, check_state
 from streamckpt.state.snapshot.metrics import MetricsLike
 from streamckpt.state.snapshot.options import CaptureOptions
+from streamckpt.state.values.attachments import prepare_attachments
 from streamckpt.storage import StorageOptions, Url
 
 
@@ -32,6 +33,7 @@ def save(
     per_rank: Names = None,
     exclude: Names = None,
     trainable_only: bool = False,
+    attach: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     group: Group = None,
@@ -61,6 +63,9 @@ def save(
             components, or a glob. Give one or a list. A parameter takes its optimizer state along.
         exclude: Patterns for what is not saved.
         trainable_only: Whether to leave out frozen parameters.
+        attach: Names to things that are stored for the record and never restored, such as
+            `{"config": config, "tokenizer": tokenizer}`. Secrets in a config are masked.
+            `inspect` shows them, and `load` returns them as `attached`. Only rank 0's are stored.
         overwrite: Whether `step` may be at or below the run's latest step. That abandons all earlier checkpoints.
         timeout: The seconds to wait for another rank, or for storage to move any data.
         group: The ranks that save together: a process group, `"local"` to act alone, or None for the world.
@@ -100,6 +105,7 @@ def save(
         per_rank=Patterns(per_rank, "per_rank"),
         exclude=Patterns(exclude, "exclude"),
         trainable_only=trainable_only,
+        attached=prepare_attachments(attach),
     )
     settings = JobSettings(
         url=url,

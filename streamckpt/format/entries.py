@@ -50,16 +50,19 @@ class _Entry(Struct, frozen=True, omit_defaults=True, tag_field="is", kw_only=Tr
 
 
 class Container(_Entry, tag="container", kw_only=True, frozen=True):
-    """A mapping or a sequence, or a sparse or quantized tensor taken apart. Its items are the entries below it."""
+    """A mapping, a sequence, an object with fields, or a tensor taken apart. Its items are the entries below it."""
 
     type: str  # Such as "dict", "tuple" or "sparse_coo".
     keys: tuple[str, ...] = ()  # The path components of its items, in their order.
     detail: str | int | None = None  # The name of a defaultdict's factory, or a deque's maxlen.
+    class_name: str | None = None  # Of a typed value, whose kind is then `type`. It is never imported.
 
 
 class Module(_Entry, tag="module", kw_only=True, frozen=True):
     """A torch module. Its state dict lies below it, with each key split at its dots."""
 
+    # The (path, version) pairs of the submodules whose classes set one, torch's own apart. None if that is unknown.
+    versions: tuple[tuple[EntryPath, int], ...] | None = None
     # These three are set for a Hugging Face model.
     config: str | None = None  # The text of its config.json.
     generation_config: str | None = None  # The text of its generation_config.json.
@@ -127,7 +130,7 @@ class Value(_Entry, tag="value", kw_only=True, frozen=True):
 
 
 class Omitted(_Entry, tag="omitted", kw_only=True, frozen=True):
-    """A frozen parameter that `trainable_only` left out on purpose."""
+    """A frozen parameter that `trainable_only` left out on purpose, or a lazy one that had no values yet."""
 
 
 Entry = Container | Module | Optimizer | Slot | Tensor | Link | Value | Omitted

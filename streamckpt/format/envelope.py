@@ -2,7 +2,7 @@
 
 It is one valid JSON object on exactly two lines:
 
-    {"checksum":"...","format":1,"body_size":1234,"body_checksum":"...","head":{...},
+    {"checksum":"...","format":2,"body_size":1234,"body_checksum":"...","head":{...},
     "body":{...}}
 
 The first line can be read and checked alone, so listing a run reads no bodies. An error raised here is a clause such as
@@ -22,7 +22,7 @@ from streamckpt.format.codec.chunk_codec import checksum
 
 T = TypeVar("T")
 
-FORMAT = 1  # The format that this version writes, and the newest that it reads.
+FORMAT = 2  # The format that this version writes, and the newest that it reads.
 MAX_HEAD_BYTES = 1 << 20  # The limit of the whole first line.
 
 # Every later format keeps this much, so that a file that is too new is never taken for a damaged one, or the reverse.
@@ -31,7 +31,7 @@ _FIRST_LINE = re.compile(
     rb'\{"checksum":"(?P<checksum>[0-9a-f]{32})",'
     rb'(?P<covered>"format":(?P<format>[0-9]{1,9}),(?P<fields>[^\n]*)\n)'
 )
-# The rest of the first line, as format 1 has it.
+# The rest of the first line, as formats 1 and 2 have it.
 _FIELDS = re.compile(
     rb'"body_size":(?P<body_size>[0-9]{1,19}),'
     rb'"body_checksum":"(?P<body_checksum>[0-9a-f]{32})",'

@@ -7,11 +7,12 @@ A path is a tuple with one component for each level of the state. `state["layers
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from streamckpt.base.errors import UsageError
 from streamckpt.base.text import printable
+from streamckpt.format.typed import Reviver, in_plain_form
 from streamckpt.format.values import PLAIN_CODEC, ValueCodec, is_utf8
 
 EntryPath = tuple[str, ...]
@@ -21,7 +22,8 @@ Names = str | Iterable[str] | None  # What an option such as `only` accepts: one
 # user's key, because what follows their `#` is not JSON.
 RANDOM_STATE_KEY = "#random"
 DATA_POSITION_KEY = "#data"
-INTERNAL_KEYS = (RANDOM_STATE_KEY, DATA_POSITION_KEY)
+ATTACHED_KEY = "#attached"
+INTERNAL_KEYS = (RANDOM_STATE_KEY, DATA_POSITION_KEY, ATTACHED_KEY)
 
 
 def encode_key(key: object, values: ValueCodec = PLAIN_CODEC) -> str:
@@ -35,10 +37,10 @@ def encode_key(key: object, values: ValueCodec = PLAIN_CODEC) -> str:
     return "#" + values.dumps(key).decode()
 
 
-def decode_key(part: str, values: ValueCodec = PLAIN_CODEC) -> Any:
+def decode_key(part: str, values: ValueCodec = PLAIN_CODEC, revive: Reviver = in_plain_form) -> Any:
     """The key that `encode_key` made this path component from."""
     if part.startswith("#"):
-        return values.loads(part[1:])
+        return values.loads(part[1:], revive, is_key=True)
     return part
 
 
@@ -55,6 +57,11 @@ def show_path(path: EntryPath) -> str:
 def starts_with(path: EntryPath, prefix: EntryPath) -> bool:
     """Whether `path` is `prefix` or lies below it."""
     return path[: len(prefix)] == prefix
+
+
+def lies_in(path: EntryPath, prefixes: Container[EntryPath]) -> bool:
+    """Whether `path` is one of `prefixes` or lies below one."""
+    return any(path[:length] in prefixes for length in range(1, len(path) + 1))
 
 
 class Patterns:

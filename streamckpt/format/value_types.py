@@ -10,6 +10,7 @@ import argparse
 import array
 import base64
 import datetime as dt
+import io
 import pathlib
 import struct
 import types
@@ -29,7 +30,9 @@ from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.base.text import printable
 
 # The factories that a stored defaultdict may have, by name. Any other would have to be imported.
-FACTORIES = {kind.__name__: kind for kind in (bool, bytes, dict, float, int, list, set, str, tuple, OrderedDict)}
+FACTORIES: dict[str, Any] = {
+    kind.__name__: kind for kind in (bool, bytes, dict, float, int, list, set, str, tuple, OrderedDict, Counter, deque)
+}
 
 _USUAL_REMEDY = "Use plain values, give it state_dict and load_state_dict, or leave it out with exclude=[...]."
 
@@ -41,6 +44,7 @@ class ValueType(NamedTuple):
     type: type
     split: Callable[[Any], Any]  # Takes a value to its parts: a list, a dict, a string or bytes.
     join: Callable[[Any], Any]  # Takes the parts back to the value. They come from a file, and may be malformed.
+    hashed: slice | None = None  # Which of the parts must be hashable, if any.
 
 
 def cannot_store(what: str, remedy: str | None = None) -> UnsupportedValueError:
@@ -89,6 +93,19 @@ def _from_base64(text: str) -> bytes:
 def _join_typed_array(parts: list[Any]) -> array.array[Any]:
     data = b"" + parts[1]  # This raises unless they are bytes. The constructor would take any iterable.
     return array.array(parts[0], data)
+
+
+def _split_buffer(buffer: io.BytesIO) -> list[Any]:
+    if buffer.closed:
+        raise cannot_store("a closed BytesIO")
+    return [buffer.getvalue(), buffer.tell()]
+
+
+def _join_buffer(parts: list[Any]) -> io.BytesIO:
+    data, position = parts
+    buffer = io.BytesIO(data)
+    buffer.seek(position)
+    return buffer
 
 
 # Collections.
@@ -229,6 +246,9 @@ NUMPY_FAMILIES = (
     ValueType("numpy.dtype", np.dtype, _split_numpy_dtype, _join_numpy_dtype),
 )
 
+_ALL = slice(None)
+_KEYS = slice(0, None, 2)
+
 PLAIN_TYPES = (
     # These three serve only for what JSON cannot hold: huge integers, infinities and NaN, and lone surrogates.
     ValueType("int", int, hex, lambda text: int(text, 16)),
@@ -241,14 +261,15 @@ PLAIN_TYPES = (
     ValueType("bytes", bytes, _to_base64, _from_base64),
     ValueType("bytearray", bytearray, _to_base64, lambda text: bytearray(_from_base64(text))),
     ValueType("array", array.array, lambda value: [value.typecode, value.tobytes()], _join_typed_array),
+    ValueType("BytesIO", io.BytesIO, _split_buffer, _join_buffer),
     # Collections.
     ValueType("tuple", tuple, list, tuple),
-    ValueType("set", set, _sorted_items, set),
-    ValueType("frozenset", frozenset, _sorted_items, frozenset),
-    ValueType("dict", dict, _split_dict, _join_dict),
-    ValueType("OrderedDict", OrderedDict, _split_dict, lambda items: OrderedDict(_join_dict(items))),
-    ValueType("Counter", Counter, _split_dict, lambda items: Counter(_join_dict(items))),
-    ValueType("defaultdict", defaultdict, _split_defaultdict, _join_defaultdict),
+    ValueType("set", set, _sorted_items, set, _ALL),
+    ValueType("frozenset", frozenset, _sorted_items, frozenset, _ALL),
+    ValueType("dict", dict, _split_dict, _join_dict, _KEYS),
+    ValueType("OrderedDict", OrderedDict, _split_dict, lambda items: OrderedDict(_join_dict(items)), _KEYS),
+    ValueType("Counter", Counter, _split_dict, lambda items: Counter(_join_dict(items)), _KEYS),
+    ValueType("defaultdict", defaultdict, _split_defaultdict, _join_defaultdict, slice(1, None, 2)),
     ValueType("ChainMap", ChainMap, lambda value: value.maps, lambda maps: ChainMap(*maps)),
     ValueType("deque", deque, _split_deque, _join_deque),
     ValueType("range", range, _split_range_or_slice, lambda parts: range(*parts)),

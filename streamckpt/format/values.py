@@ -7,13 +7,14 @@ What JSON holds exactly is stored as itself. Anything else becomes `{tag: parts}
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from streamckpt.base.errors import CheckpointError, CorruptCheckpointError, UnsupportedValueError
 from streamckpt.base.text import name_size, printable
+from streamckpt.format.typed import TAG, Place, Reviver, Typed, in_plain_form
 from streamckpt.format.value_types import (
     NUMPY_FAMILIES,
     PLAIN_TYPES,
@@ -68,27 +69,32 @@ class _Progress:
 class ValueCodec:
     """A converter of values to typed JSON and back.
 
-    Types must match exactly. A subclass is refused, because it could not be rebuilt without an import.
-
     Args:
-        extra: Types to store beyond the plain ones, such as torch's.
-        remedies: Classes whose instances cannot be stored, each with the advice that the error gives.
+        extra: Types to store beyond the plain ones, such as torch's. Like those, they must match exactly.
+        take_apart: Gives the parts of a value of any other type, or None if it cannot be stored.
+        remedy_for: Gives the advice for a value that cannot be stored, or None for the usual one.
     """
 
-    def __init__(self, extra: Iterable[ValueType] = (), remedies: Iterable[tuple[type, str]] = ()) -> None:
+    def __init__(
+        self,
+        extra: Iterable[ValueType] = (),
+        take_apart: Callable[[Any], Typed | None] = lambda value: None,
+        remedy_for: Callable[[Any], str | None] = lambda value: None,
+    ) -> None:
         value_types = [*PLAIN_TYPES, *extra]
         self._by_class = {value_type.type: value_type for value_type in value_types}
         self._by_tag = {value_type.tag: value_type for value_type in value_types}
-        self._remedies = list(remedies)
+        self._take_apart = take_apart
+        self._remedy_for = remedy_for
 
     def dumps(self, value: object) -> bytes:
         """The value as JSON. Raises `UnsupportedValueError` if it cannot be stored exactly."""
         return msgspec.json.encode(self._encode(value, 0, _Progress()))
 
-    def loads(self, text: bytes | str | msgspec.Raw) -> Any:
+    def loads(self, text: bytes | str | msgspec.Raw, revive: Reviver = in_plain_form, *, is_key: bool = False) -> Any:
         """The value that `dumps` made this JSON from. Raises `CorruptCheckpointError` if it is malformed."""
         try:
-            return self._decode(msgspec.json.decode(text), 0)
+            return self._decode(msgspec.json.decode(text), 0, revive, is_key)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # Each type's constructor rejects bad parts in its own way.
@@ -130,31 +136,37 @@ class ValueCodec:
             progress.size += 2 * len(value)  # Each item has a character, and a comma or a bracket after it.
             return [self._encode(item, depth + 1, progress) for item in value]
         value_type = self._by_class.get(type(value)) or _numpy_family_of(value)
-        if value_type is None:
+        if value_type is not None:
+            return {value_type.tag: self._encode(value_type.split(value), depth, progress)}
+        typed = self._take_apart(value)
+        if typed is None:
             raise unsupported(value, self._remedy_for(value))
-        parts = value_type.split(value)
-        return {value_type.tag: self._encode(parts, depth, progress)}
+        return {TAG: self._encode(list(typed), depth, progress)}
 
-    def _remedy_for(self, value: object) -> str | None:
-        for refused_class, remedy in self._remedies:
-            if isinstance(value, refused_class):
-                return remedy
-        return None
-
-    def _decode(self, data: Any, depth: int) -> Any:
+    def _decode(self, data: Any, depth: int, revive: Reviver, is_hashed: bool) -> Any:
         """The reverse of `_encode`. Malformed data may raise any exception."""
         if not isinstance(data, list | dict):
             return data
         if depth > MAX_DEPTH:
             raise ValueError("nested too deep")
         if isinstance(data, list):
-            return [self._decode(item, depth + 1) for item in data]
+            return [self._decode(item, depth + 1, revive, is_hashed) for item in data]
         [(tag, encoded_parts)] = data.items()  # It must have exactly one key.
-        parts = self._decode(encoded_parts, depth)
+        if tag == TAG:
+            typed = Typed.from_stored(self._decode(encoded_parts, depth, revive, is_hashed))
+            return revive(typed, Place(is_outermost=depth == 0, is_hashed=is_hashed))
+
+        value_type = self._by_tag[tag]
+        if value_type.hashed is None or not isinstance(encoded_parts, list):
+            parts = self._decode(encoded_parts, depth, revive, is_hashed)
+        else:
+            hashed = range(len(encoded_parts))[value_type.hashed]
+            numbered = enumerate(encoded_parts)
+            parts = [self._decode(part, depth + 1, revive, is_hashed or index in hashed) for index, part in numbered]
         # Any other type could be far larger than its text: `tuple` given a huge range would fill all memory.
         if not isinstance(parts, list | dict | str | bytes):
             raise ValueError("its parts are of the wrong type")
-        return self._by_tag[tag].join(parts)
+        return value_type.join(parts)
 
 
 def _numpy_family_of(value: object) -> ValueType | None:

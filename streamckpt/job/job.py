@@ -36,6 +36,7 @@ from streamckpt.state.adapters.registry import warn_before_saving
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.restorer import RestoreOutcome
+from streamckpt.state.snapshot.differences import Checksums, differing_paths
 from streamckpt.state.snapshot.metrics import CapturedMetrics, MetricsLike, capture_metrics
 from streamckpt.state.snapshot.recorder import CapturedState
 from streamckpt.state.snapshot.staging import Stager, StagingWaits
@@ -73,6 +74,7 @@ class _Needs(NamedTuple):
     slots: bool
     is_last_torn: bool  # Whether the staging of the snapshot before has failed.
     parent: Attempt | None  # The last checkpoint that it knows of.
+    checksums: Checksums  # Of its presumed replicas.
 
 
 class _Prepared(NamedTuple):
@@ -355,14 +357,18 @@ class Job:
         distinct_needs = set(needs)
         self._conclude_last_snapshot(is_torn=any(each.is_last_torn for each in distinct_needs))
         snapshotter.check_patterns_once(call)
-        if any(each.new_plan for each in distinct_needs):
-            snapshotter.replan(call, prepared.state)
+        have_replicas_parted = bool(differing_paths(each.checksums for each in distinct_needs))
+        needs_new_plan = have_replicas_parted or any(each.new_plan for each in distinct_needs)
+        if needs_new_plan:
+            prepared = prepared._replace(
+                state=snapshotter.replan(call, prepared.state, moment.state, moment.read_position)
+            )
         if not self._history.claimed:
             self._claim(call, moment.step)
             if is_save:
                 self._backends.expect(call, self._history.upcoming(moment.step))
         snapshotter.inheritance.free_the_rest()
-        if any(each.new_plan or each.slots for each in distinct_needs):
+        if needs_new_plan or any(each.slots for each in distinct_needs):
             snapshotter.provide_slots(call, prepared.state, ahead=ahead)
         # The ranks learn of a commit at different moments, and an incremental commit checks only one parent.
         return prepared._replace(has_common_parent=len({each.parent for each in distinct_needs}) == 1)
@@ -387,6 +393,7 @@ class Job:
             slots=self._snapshotter.needs_slots(),
             is_last_torn=self._is_last_snapshot_torn(),
             parent=self._history.parent_attempt,
+            checksums=captured_state.checksums,
         )
         return _Prepared(captured_state, captured_metrics, wait_seconds, needs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -34,6 +35,7 @@ from streamckpt.state.live.index import StateIndex
 from streamckpt.state.snapshot import planning
 from streamckpt.state.snapshot.arena_slot import ArenaSlot
 from streamckpt.state.snapshot.device_scalars import DeviceScalars
+from streamckpt.state.snapshot.differences import with_checksums
 from streamckpt.state.snapshot.metrics import CapturedMetrics
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.recapture import Recapturer
@@ -63,6 +65,8 @@ class Snapshotter:
         self._ranks = ranks
         self._runtime = runtime
         self._backends = backends
+        if ranks.rank != 0:
+            options = dataclasses.replace(options, attached={})
         self._options = options
         self._recapturer = Recapturer(options)
         self._threads_beside_training = codec_threads(runtime.share, beside_training=True)
@@ -97,7 +101,8 @@ class Snapshotter:
 
     def capture(self, state: Mapping[Any, Any], read_position: ReadPosition) -> CapturedState:
         """Describes the live state. No tensor is copied yet."""
-        return self._recapturer.capture(with_engine_parts(state), read_position())
+        captured = self._recapturer.capture(with_engine_parts(state), read_position())
+        return with_checksums(captured) if self._ranks.size > 1 else captured
 
     def needs_new_plan(self, captured: CapturedState) -> bool:
         if self._planned_for != _description(captured):
@@ -117,11 +122,14 @@ class Snapshotter:
     def needs_slots(self) -> bool:
         return not self.slots.are_ready(self._plan)
 
-    def replan(self, call: str, captured: CapturedState) -> None:
-        """Collective. Makes a plan for `captured`, and checks that the slots for it fit in memory."""
-        plan = self._agree_on_plan(call, captured)
+    def replan(
+        self, call: str, captured: CapturedState, state: Mapping[Any, Any], read_position: ReadPosition
+    ) -> CapturedState:
+        """Collective. Makes a plan, checks that its slots fit in memory, and returns the capture that it is for."""
+        plan, captured = self._agree_on_plan(call, captured, lambda: self.capture(state, read_position))
         self._make_room(call, plan, will_claim=True)
         self._planned_for = _description(captured)
+        return captured
 
     def provide_slots(self, call: str, captured: CapturedState, *, ahead: bool = False) -> None:
         """Collective. Makes the slots that the rank may have now, and fits the free ones to the plan.
@@ -183,11 +191,12 @@ class Snapshotter:
         Unless saves are `scheduled`, the user says when the state can be read, so an error in that is only logged.
         """
         call = "planning the first save"
+        capture_ahead = functools.partial(self._capture_ahead, state, read_position, scheduled)
         try:
             with randomness.preserved():  # A resumed run does this once more than an unbroken one.
                 self.note_trained(call, state)
-                captured = self._ranks.agree(call, lambda: self._capture_ahead(state, read_position, scheduled))
-            plan = self._agree_on_plan(call, captured)
+                captured = self._ranks.agree(call, capture_ahead)
+                plan, captured = self._agree_on_plan(call, captured, capture_ahead)
             if not (resumed and self._fits_beside_retained(call, plan)):
                 self._make_room(call, plan, will_claim=False)
             self.provide_slots(call, captured, ahead=True)
@@ -204,11 +213,19 @@ class Snapshotter:
                 raise
             raise UnsupportedValueError(printable(f"{type(error).__name__}: {error}")) from error
 
-    def _agree_on_plan(self, call: str, captured: CapturedState) -> SavePlan:
+    def _agree_on_plan(
+        self, call: str, captured: CapturedState, capture_again: Callable[[], CapturedState]
+    ) -> tuple[SavePlan, CapturedState]:
         self._planned_for = None  # Should any later step fail, the next save plans again.
-        self._plan = planning.agree_on_plan(self._ranks, call, captured)
+
+        def capture_unnoticed() -> CapturedState:
+            with randomness.preserved():  # A resumed run does this once more than an unbroken one.
+                return capture_again()
+
+        plan, captured = planning.agree_on_plan(self._ranks, call, captured, self._options, capture_unnoticed)
+        self._plan = plan
         self._plan_number += 1
-        return self._plan
+        return plan, captured
 
     def _fits_beside_retained(self, call: str, plan: SavePlan) -> bool:
         """Collective. Whether the new arena would take at most half of the free memory.

@@ -115,6 +115,8 @@ def log_resume(outcome: RestoreOutcome, seconds: float) -> None:
         notes += f"; {outcome.from_memory:.0%} from the sidecar's memory"
     if outcome.missing:
         notes += f"; not restored: {list_some(outcome.missing)}"
+    if outcome.unsaved_buffers:
+        log.debug("these non-persistent buffers keep their values: %s", list_some(outcome.unsaved_buffers))
     head = replace(outcome.head, stored_bytes=0) if outcome.is_snapshot else outcome.head
     _log_line("resumed", head, _milliseconds(seconds), seconds, notes)
 

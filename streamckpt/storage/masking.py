@@ -8,9 +8,10 @@ from typing import Any
 
 from streamckpt.base.text import printable
 
-_MASK = "***"
+MASK = "***"
 _SHORTEST_SECRET = 4  # Masking shorter strings would garble ordinary words.
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|sas|connection_string|auth", re.IGNORECASE)
+_URL = re.compile(r"://\S+")
 _SECRET_IN_URL = re.compile(
     r"(?<=://)[^/]*(?=@)"  # The user:password before a host.
     r"|(?<=\?)\w+=.*"  # A query, such as a signature.
@@ -19,7 +20,12 @@ _SECRET_IN_URL = re.compile(
 
 def redact(url: str) -> str:
     """The URL as a message may show it: without credentials or control characters."""
-    return printable(_SECRET_IN_URL.sub(_MASK, url))
+    return printable(_SECRET_IN_URL.sub(MASK, url))
+
+
+def mask_urls_in(text: str) -> str:
+    """The text without the credentials of any URL in it."""
+    return _URL.sub(lambda url: _SECRET_IN_URL.sub(MASK, url[0]), text)
 
 
 class Secrets:
@@ -32,7 +38,7 @@ class Secrets:
     def mask(self, text: str) -> str:
         """The text with each credential replaced by asterisks."""
         for secret in self._secrets:
-            text = text.replace(secret, _MASK)
+            text = text.replace(secret, MASK)
         return text
 
     def appear_in(self, error: BaseException | None) -> bool:

@@ -98,7 +98,7 @@ def grow(path):
         (lambda path: path.write_bytes(b"{" * (3 << 20)), CorruptCheckpointError, "longer than"),
         (grow, CorruptCheckpointError, "larger than"),
         (lambda path: flip(path, path.read_bytes().index(b'1,"body_size'), 2), CorruptCheckpointError, "checksum"),
-        (make_newer, streamckpt.FormatVersionError, "format 2, and this streamckpt reads up to format 1.\nUpgrade"),
+        (make_newer, streamckpt.FormatVersionError, "format 3, and this streamckpt reads up to format 2.\nUpgrade"),
     ],
     ids=["head", "body", "endless line", "oversized", "version", "newer"],
 )

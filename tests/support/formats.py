@@ -15,13 +15,13 @@ def checksum(data):
 def read_json(path):
     first, second = path.read_bytes().split(b"\n", 1)
     document = json.loads(first + second)
-    assert document["format"] == 1
+    assert document["format"] in (1, 2)
     assert checksum(first[first.index(b'"format"') :] + b"\n") == document["checksum"]
     assert (len(second), checksum(second)) == (document["body_size"], document["body_checksum"])
     return document
 
 
-def write_json(path, head, body, version=1):
+def write_json(path, head, body, version=2):
     """With valid checksums, whatever it says. Returns the checksum."""
     second = f'"body":{body if isinstance(body, str) else json.dumps(body)}}}\n'.encode()
     sums = f'"body_size":{len(second)},"body_checksum":"{checksum(second)}"'
@@ -32,7 +32,7 @@ def write_json(path, head, body, version=1):
 
 def make_newer(path):
     """As a later release might write it."""
-    write_json(path, read_json(path)["head"], {"unheard": "of"}, version=2)
+    write_json(path, read_json(path)["head"], {"unheard": "of"}, version=3)
 
 
 def decode(chunk, raw_size):

@@ -16,6 +16,7 @@ from streamckpt.engine.read.reader import CheckpointReader
 from streamckpt.engine.read.whole_tensors import TensorConcatenation, WholeTensor
 from streamckpt.format.entries import Container, Optimizer, Slot, Tensor
 from streamckpt.format.names import starts_with
+from streamckpt.format.typed import TENSOR
 from streamckpt.state.restore.diagnostics import check_only
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.options import RestoreOptions
@@ -68,7 +69,7 @@ class ExportSource:
         self._optimizers = [entry.path for entry in entries if isinstance(entry, Optimizer)]
         self._scalar_parameters = {entry.path for entry in entries if isinstance(entry, Slot) and not entry.shape}
         self._quantized = {
-            entry.path for entry in entries if isinstance(entry, Container) and entry.type == "quantized"
+            entry.path for entry in entries if isinstance(entry, Container) and entry.type in ("quantized", TENSOR)
         }
 
     def dtype_of(self, entry: Tensor) -> str:

@@ -7,6 +7,7 @@ import array
 import asyncio
 import datetime
 import functools
+import io
 import os
 import random
 import types
@@ -34,7 +35,7 @@ def write(source: ExportSource, out: Storage, file: str, overwrite: bool) -> Non
     """Writes `file` into the folder `out`. The whole state is in memory meanwhile. Reading it is the progress."""
     if not overwrite and file in source.runtime.run(out.list()):
         refuse_if_any(out, [file])  # Before the long read.
-    state = _loadable(restore_without_state(source.checkpoint, source.options, source.dtype_of).state)
+    state = _loadable(restore_without_state(source.checkpoint, source.options, source.dtype_of, is_plain=True).state)
     blocks = functools.partial(_torch_save_blocks, state)
     source.runtime.run(write_file(out, file, blocks, overwrite=overwrite))
 
@@ -49,6 +50,9 @@ def _loadable(value: Any) -> Any:
         return value if value.bit_length() < _INT_BITS_LIMIT else hex(value)
     if isinstance(value, bytes | bytearray):
         return value or ""  # Pickle writes empty bytes as a call that the unpickler refuses.
+
+    if isinstance(value, io.BytesIO):
+        return _loadable(value.getvalue())
 
     if isinstance(value, Mapping):
         mapping_type: Any = type(value) if type(value) in (OrderedDict, Counter) else dict

@@ -79,7 +79,9 @@ def kind_of(entry: Entry) -> str:
     """A few words for what an entry is, such as `float32 [4, 4]` or `dict`."""
     if isinstance(entry, Tensor):
         return f"{entry.dtype} {list(entry.shape)}"
-    if isinstance(entry, Container | Optimizer):
+    if isinstance(entry, Container):
+        return entry.class_name or entry.type
+    if isinstance(entry, Optimizer):
         return entry.type
     return type(entry).__name__.lower()
 

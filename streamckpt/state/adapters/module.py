@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,14 @@ from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.entries import Role
 from streamckpt.format.names import EntryPath, decode_key, encode_key, starts_with
 from streamckpt.state.adapters.module_tree import ModuleTree
+from streamckpt.state.adapters.origins import find_origins
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.layout import Layout
-from streamckpt.state.tensors.shards import EVERYWHERE, PlacedTensor, is_dense, placed_shards
+from streamckpt.state.tensors.shards import EVERYWHERE, PlacedTensor, has_inner_entries, is_dense, placed_shards
 
 # How the names end of the buffers that torch's quantization resizes, once it knows the number of channels.
 _PER_CHANNEL_BUFFERS = ("min_val", "max_val", "scale", "zero_point")
+_FIRST_VERSION = 1  # That of a module whose class sets none.
 
 
 class ParameterMember(NamedTuple):
@@ -98,7 +100,8 @@ class ModuleView:
         submodules: The module and all that are in it.
         items: What is saved, by path: parameters, buffers and extra state. A shard is a `PlacedTensor`.
         parameters: A (tensor, member) pair for each name of each parameter. The tensor is what an optimizer would hold.
-        roles: Whether each parameter is trainable or frozen, by path.
+        roles: Whether each parameter is trainable or frozen, by path. That of an item in `origins` is its parameter's.
+        origins: For each item that a hook has made from a parameter, as by renaming or splitting it, that one's path.
     """
 
     def __init__(
@@ -122,6 +125,8 @@ class ModuleView:
         self.roles: dict[EntryPath, Role] = {
             member.path: "trainable" if member.trainable else "frozen" for _, member in self.parameters
         }
+        self.origins = find_origins(self.tree, self.items, {member.path: tensor for tensor, member in self.parameters})
+        self.roles |= {path: self.roles[origin] for path, origin in self.origins.items()}
 
     # What a subclass overrides
 
@@ -147,10 +152,7 @@ class ModuleView:
         Most tensors hold their values already. The module's `load_state_dict` is called for the sake of hooks, extra
         state, and a `state_dict()` that returns copies.
         """
-        unplaced = {path: value for path, value in restored.items() if not isinstance(value, PlacedTensor)}
-        state_dict = OrderedDict(self.state_dict_with(unplaced))
-        torch_private.keep_versions(self._state_dict, state_dict)
-        self.module.load_state_dict(state_dict)
+        self.module.load_state_dict(self.state_dict_to_load(restored))
 
     # What a subclass calls
 
@@ -168,9 +170,30 @@ class ModuleView:
 
     # What a save or a restore asks
 
+    def state_dict_to_load(self, restored: Mapping[EntryPath, Any], without: Container[EntryPath] = ()) -> Any:
+        """The argument for `load_state_dict`. `restored` may have items that the module lacks."""
+        state_dict: OrderedDict[str, Any] = OrderedDict()
+        for path, key in self._keys.items():
+            if path not in without:
+                is_restored = path in restored and not isinstance(restored[path], PlacedTensor)
+                state_dict[key] = restored[path] if is_restored else self._state_dict[key]
+        for path, value in restored.items():
+            if path not in self._keys:
+                state_dict[self.tree.key_of_path(path)] = value
+        torch_private.keep_versions(self._state_dict, state_dict)
+        return state_dict
+
+    def assume_versions(self, saved: Mapping[EntryPath, int]) -> None:
+        """Has `load` tell the submodules the versions that were saved, as `ModuleTree.versions` gave them."""
+        versions = {path: _FIRST_VERSION for path, _ in self.tree.versions()} | dict(saved)
+        for _, prefix, path in self.tree.nodes:
+            if path in versions:
+                torch_private.set_version(self._state_dict, prefix, versions[path])
+
     def is_tensor(self, path: EntryPath) -> bool:
         """Whether an item is restored in place. Extra state goes to the module's own code, even if it is a tensor."""
-        return path[-1] != torch_private.EXTRA_STATE and is_dense(self.items[path])
+        item = self.items[path]
+        return path[-1] != torch_private.EXTRA_STATE and (is_dense(item) or has_inner_entries(item))
 
     def unsaved_buffers(self) -> Iterator[tuple[EntryPath, torch.Tensor]]:
         """The non-persistent buffers."""

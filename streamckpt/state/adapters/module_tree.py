@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from streamckpt.format.names import EntryPath, encode_key
+from streamckpt.format.names import EntryPath, decode_key, encode_key
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import ClassName, ancestry
 
@@ -71,6 +71,20 @@ class ModuleTree:
             if name not in self._reserved_names:
                 path = (*path, encode_key(name))
         return path
+
+    def key_of_path(self, path: EntryPath) -> str:
+        """The key that the root's `state_dict()` would have for a path, even if there is nothing there."""
+        prefixes = {own_path: prefix for _, prefix, own_path in self.nodes}  # That of a wrapped module comes last.
+        length = max(length for length in range(len(path)) if path[:length] in prefixes)
+        return prefixes[path[:length]] + ".".join(str(decode_key(part)) for part in path[length:])
+
+    def versions(self) -> tuple[tuple[EntryPath, int], ...]:
+        """The paths and versions of the submodules whose classes, apart from torch's own, set a version."""
+        by_class = {type(example): torch_private.own_version(type(example)) for example in self.examples}
+        versions = {cls: version for cls, version in by_class.items() if version is not None}
+        if not versions:
+            return ()
+        return tuple((path, versions[type(module)]) for module, _, path in self.nodes if type(module) in versions)
 
     def unwrap(self, module: nn.Module) -> nn.Module:
         """The module inside all of a submodule's wrappers. That is the submodule itself if it is no wrapper."""

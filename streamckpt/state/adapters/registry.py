@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.format.names import EntryPath
 from streamckpt.state.adapters import (
     accelerate,
     deepspeed,
@@ -24,6 +25,7 @@ from streamckpt.state.adapters.base import Adapter
 from streamckpt.state.adapters.module import Describer, ModuleView
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView, view_of_state_dict
+from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import ancestry, is_any_of
 
 ADAPTERS: list[Adapter] = [
@@ -83,10 +85,24 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return cls
 
 
-def is_framework_hook(function: object) -> bool:
-    """Whether a function that is registered as a module's hook is a framework's, and not the user's."""
-    defined_in = str(getattr(function, "__module__", ""))
+def is_framework_hook(hook: object) -> bool:
+    """Whether a hook of a module is a framework's, and not the user's."""
+    defined_in = str(getattr(torch_private.function_of_hook(hook), "__module__", ""))
     return any(defined_in.startswith(adapter.hook_modules) for adapter in ADAPTERS)
+
+
+def adaptive_paths(view: ModuleView) -> set[EntryPath]:
+    """The submodules whose own load may rename, resize or create what lies below them."""
+    if type(view).load is not ModuleView.load:  # The module's `load_state_dict` is not called.
+        return set()
+    paths: set[EntryPath] = set()
+    if type(view.module).load_state_dict is not nn.Module.load_state_dict:
+        paths.add(())
+    for module, _, path in view.tree.nodes:
+        has_own_method = not torch_private.load_method(type(module)).__module__.startswith("torch.nn.modules.")
+        if has_own_method or not all(map(is_framework_hook, torch_private.load_hooks(module))):
+            paths.add(path)
+    return paths
 
 
 def is_framework_attribute(name: object) -> bool:

@@ -27,6 +27,11 @@ def is_a(value: object, package: str, name: str) -> bool:
     return (package, name) in ancestry(value)
 
 
+def derives_from(cls: Any, package: str, name: str) -> bool:
+    """Whether `cls` is the named class, or a subclass."""
+    return (package, name) in _ancestry(cls, cls)
+
+
 def is_any_of(value: object, classes: frozenset[ClassName]) -> bool:
     """Whether `value` is an instance of one of the named classes, or of a subclass."""
     return not classes.isdisjoint(ancestry(value))

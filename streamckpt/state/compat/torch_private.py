@@ -110,6 +110,30 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def load_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that run before and after the module's part of a `load_state_dict`."""
+    return [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+
+
+def load_method(cls: type[nn.Module]) -> Any:
+    """The method that loads a module's own part of a state dict."""
+    return cls._load_from_state_dict
+
+
+def own_version(cls: type[nn.Module]) -> int | None:
+    """The version that a module's class has for its state dict, or None if one of torch's own classes sets that."""
+    owner = next(base for base in cls.__mro__ if "_version" in vars(base))
+    if owner.__module__.startswith("torch.") or type(cls._version) is not int:
+        return None
+    return cls._version
+
+
+def function_of_hook(hook: Any) -> Any:
+    """The function behind a hook, which may be inside torch's own hook object, a `partial` or a decorator."""
+    function = getattr(hook, "hook", None) or hook
+    return inspect.unwrap(getattr(function, "func", function))
+
+
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """The module's tables of hooks. Each maps a hook's id to the hook, or to a flag about it."""
     attributes = vars(module)
@@ -126,6 +150,12 @@ def uncompiled(value: Any) -> Any:
 def has_versions(state_dict: object) -> bool:
     """Whether this dict has the attribute in which a module's `state_dict()` records each submodule's version."""
     return hasattr(state_dict, "_metadata")
+
+
+def set_version(state_dict: Any, prefix: str, version: int) -> None:
+    """Has a module's state dict say that the submodule whose keys begin with `prefix` saved it with this version."""
+    if has_versions(state_dict):
+        state_dict._metadata.setdefault(prefix.removesuffix("."), {})["version"] = version
 
 
 def keep_versions(source: Any, target: Any) -> None:

@@ -14,6 +14,7 @@ from streamckpt.format.boxes import Box, Shape
 from streamckpt.format.codec.chunk_codec import CHUNK_SIZE
 from streamckpt.format.entries import Catalog, Entry, Module, Tensor, Value, rank_set
 from streamckpt.format.names import encode_key
+from streamckpt.format.typed import Reviver, in_plain_form
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.compat import torch_private
 from streamckpt.state.full_model.common import MODEL_KEY, zeroed_tensor
@@ -45,12 +46,14 @@ class StateDictSource:
         self._call = call
         self._given = dict(state_dict)
         self._requests: dict[str, list[ReadRequest]] = {}  # By key.
+        self._values: dict[str, Any] = {}
+        self._encoded: dict[str, bytes] = {}  # The values that rank 0 has sent.
         self._is_broadcast = not all(ranks.gather(call, lambda: bool(state_dict), kind=bool))
 
         if self._is_broadcast:
             items = ranks.ask_rank_zero(call, self._describe_for_others, dict[str, _TensorSpec | bytes])
             self._specs = {key: item for key, item in items.items() if isinstance(item, _TensorSpec)}
-            self._values = {key: VALUE_CODEC.loads(item) for key, item in items.items() if isinstance(item, bytes)}
+            self._encoded = {key: item for key, item in items.items() if isinstance(item, bytes)}
             self.keys = list(items)
         else:
             self._specs = ranks.agree(call, self._describe_tensors)
@@ -111,8 +114,9 @@ class StateDictSource:
             if own is None or own.layout is not None or not _is_same_view(given, own.local):
                 self._given[key] = given.detach().clone()
 
-    def value(self, copy: SavedCopy) -> Any:
-        return self._values[self.keys[copy.number]]
+    def value(self, copy: SavedCopy, revive: Reviver = in_plain_form) -> Any:
+        key = self.keys[copy.number]
+        return VALUE_CODEC.loads(self._encoded[key], revive) if key in self._encoded else self._values[key]
 
     def holders_differ(self, number: int) -> bool:
         return False  # There is one holder.

@@ -7,21 +7,30 @@ from typing import Any, NamedTuple
 
 import torch
 
+from streamckpt.base.errors import LayoutError
 from streamckpt.engine.commit.merge_receipts import replica_mismatch
+from streamckpt.engine.write.plan import make_plan
 from streamckpt.format.boxes import Box
 from streamckpt.format.entries import Container, Entry, Link, Tensor, Value
-from streamckpt.format.names import EntryPath, Patterns, decode_key
+from streamckpt.format.names import EntryPath, Patterns, decode_key, show_path
+from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.module import key_name
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.full_model.common import MODEL_KEY, layouts_below_model_key, zeroed_tensor
-from streamckpt.state.live.index import Layouts
+from streamckpt.state.live.index import Layouts, modules_in
+from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.capture import capture
+from streamckpt.state.snapshot.differences import Checksums, differing_paths
 from streamckpt.state.snapshot.options import CaptureOptions
-from streamckpt.state.snapshot.planning import agree_on_plan
+from streamckpt.state.snapshot.planning import exchange_entries
 from streamckpt.state.snapshot.recorder import CapturedState
 from streamckpt.state.tensors.bits import integer_view, value_bits
+from streamckpt.state.tensors.checksums import checksums_of
+from streamckpt.state.tensors.composite import join_composite
 from streamckpt.state.tensors.sampling import fingerprint
-from streamckpt.state.values.containers import CONSTRUCTORS
+from streamckpt.state.values.composite_spec import SPEC_KEY
+from streamckpt.state.values.containers import assemble, typed_parts
+from streamckpt.state.values.known_classes import KnownClasses
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
@@ -34,6 +43,8 @@ def gather(
     tensor goes to the device of this rank's shard.
     """
 
+    classes = KnownClasses()
+
     def capture_model() -> CapturedState:
         options = CaptureOptions(
             overlap="none",
@@ -42,10 +53,14 @@ def gather(
             exclude=Patterns(None, "exclude"),
             trainable_only=False,
         )
-        return capture({MODEL_KEY: model}, options, None)
+        reader = StateReader()
+        for module in modules_in(model) or ():
+            classes.add(reader.read_module_ahead(module).state_dict)
+        return capture({MODEL_KEY: model}, options, None, reader)
 
-    gatherer = _Gatherer(ranks, call, ranks.agree(call, capture_model))
+    gatherer = _Gatherer(ranks, call, ranks.agree(call, capture_model), classes)
     gatherer.compare_replicas()
+    gatherer.check_composites()
     gatherer.exchange_values()
     gatherer.exchange_tensors(keep=keep, offload=offload)
     if not keep:
@@ -65,11 +80,12 @@ class _SampleKey(NamedTuple):
 class _Gatherer:
     """One rank's part in gathering a model. All ranks make it, and call its methods in order."""
 
-    def __init__(self, ranks: Ranks, call: str, captured: CapturedState) -> None:
+    def __init__(self, ranks: Ranks, call: str, captured: CapturedState, classes: KnownClasses) -> None:
+        self._classes = classes
         self._ranks = ranks
         self._call = call
         self._captured = captured
-        self._plan = agree_on_plan(ranks, call, captured)
+        self._plan = make_plan(exchange_entries(ranks, call, captured)[0], ranks.rank)
         self._catalog = self._plan.catalog
         # An entry has a number in the catalog, and an index among the entries that this rank captured.
         self._local_indices = {number: index for index, number in enumerate(self._plan.indices)}
@@ -101,6 +117,21 @@ class _Gatherer:
                 first_digest, first_rank = first_seen.setdefault(key, (digest, rank))
                 if digest != first_digest:
                     raise replica_mismatch(self._catalog.entries[key.entry], first_rank, rank)
+
+    def check_composites(self) -> None:
+        """Raises if a sharded tensor subclass has an inner tensor that is each rank's own, and so cannot be joined."""
+        own = []
+        for index, source in self._captured.sources.items():
+            entry = self._captured.entries[index].entry
+            parent = self._entry_at(entry.path[:-1]) if entry.path[:-1] in self._numbers else None
+            if isinstance(parent, Container) and parent.type == TENSOR and not getattr(entry, "shared", True):
+                own += [(entry.path, checksum) for checksum in checksums_of(source.views)]
+        differing = differing_paths(self._ranks.gather(self._call, lambda: tuple(own), Checksums))
+        if differing:
+            raise LayoutError(
+                f"{show_path(min(differing))} differs between ranks, so their shards make no full tensor.",
+                remedy="Quantize the model before you shard it.",
+            )
 
     def exchange_values(self) -> None:
         """Each plain value is sent by the lowest rank that holds it."""
@@ -152,13 +183,23 @@ class _Gatherer:
                 state_dict[key_name(path[1:])] = self._build(path)
         return state_dict
 
+    def _assemble(self, entry: Container, items: dict[Any, Any]) -> Any:
+        cls = None if entry.class_name is None else self._classes.find(entry.class_name, entry.type)
+        if cls is None or entry.class_name is None:
+            return assemble(entry.type, items, entry.detail, entry.class_name)
+        if entry.type != TENSOR:
+            return self._classes.build(cls, typed_parts(entry.class_name, entry.type, items, entry.detail))
+        spec = items.pop(SPEC_KEY)
+        return join_composite(cls, items, spec["context"], spec["shape"])
+
     def _build(self, path: EntryPath) -> Any:
         entry = self._entry_at(path)
         if isinstance(entry, Container):
-            items = {decode_key(key, VALUE_CODEC): self._build((*path, key)) for key in entry.keys}
-            return CONSTRUCTORS[entry.type](items, entry.detail)
+            revive = self._classes.revive
+            items = {decode_key(key, VALUE_CODEC, revive): self._build((*path, key)) for key in entry.keys}
+            return self._assemble(entry, items)
         if isinstance(entry, Value):
-            return VALUE_CODEC.loads(self._values[path])
+            return VALUE_CODEC.loads(self._values[path], self._classes.revive)
         if isinstance(entry, Link):
             return self._tensors[entry.target]
         return self._tensors[path]

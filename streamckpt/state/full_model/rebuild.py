@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -131,7 +130,7 @@ class _ModelCopier:
         tables = torch_private.hook_tables(original)
         framework_ids = set()  # Some tables hold only flags about a hook, under the same id. Those go with it.
         for table in tables:
-            framework_ids |= {key for key, hook in table.items() if registry.is_framework_hook(_function_of(hook))}
+            framework_ids |= {key for key, hook in table.items() if registry.is_framework_hook(hook)}
         for table in tables:
             kept = [(key, self._copy(hook)) for key, hook in table.items() if key not in framework_ids]
             self._memo[id(table)] = OrderedDict(kept)
@@ -144,9 +143,3 @@ class _ModelCopier:
             return copy.deepcopy(value, self._memo)
         except (TypeError, RuntimeError, copy.Error):  # A process group, a lock or a file can only be shared.
             return value
-
-
-def _function_of(hook: Any) -> Any:
-    """The function behind a hook, which may be inside torch's own hook object, a `partial` or a decorator."""
-    function = getattr(hook, "hook", None) or getattr(hook, "func", hook)
-    return inspect.unwrap(function)

@@ -18,7 +18,7 @@ from streamckpt.state.live.index import Layouts, naming_entry
 from streamckpt.state.restore.findings import Mismatch, TensorMismatch, TieMismatch
 from streamckpt.state.restore.in_place import InPlaceRestore
 from streamckpt.state.restore.options import RestoreOptions
-from streamckpt.state.tensors.shards import LocalShards, local_shards
+from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
 
 _MOST_PROBLEMS_SHOWN = 12
 
@@ -77,7 +77,7 @@ def _live_tensors(restore: InPlaceRestore) -> dict[str, LocalShards]:
     tensors = {}
     for view in restore.index.views():
         for name, item in view.items.items():
-            if view.is_tensor(name):
+            if view.is_tensor(name) and is_dense(item):
                 with naming_entry(name):
                     tensors[key_name(name)] = local_shards(item, restore.index.layout((MODEL_KEY, *name), item))
     return tensors
@@ -111,7 +111,7 @@ def _explain(mismatch: Mismatch) -> str:
     if isinstance(mismatch, TieMismatch):
         return f"{key} is tied to {printable(_key_of(mismatch.tied_to))}, but got other values."
     if not isinstance(mismatch, TensorMismatch):
-        return f"{key} is a tensor, but got no tensor."  # No other mismatch can come of a state dict.
+        return f"{key} {mismatch.text.replace('a plain value was saved', 'got no tensor')}"
     live = f"{mismatch.live_dtype} {mismatch.live_shape}"
     given = f"{mismatch.saved_dtype} {mismatch.saved_shape}"
     if mismatch.live_shape != mismatch.saved_shape:

@@ -2,85 +2,190 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.format.entries import Container, Entry, Module, Tensor, Value
-from streamckpt.format.names import EntryPath, decode_key, dotted
+from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
+from streamckpt.format.names import EntryPath, decode_key, dotted, starts_with
+from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
+from streamckpt.state.restore.module_trial import ModuleMisfits, try_on_module
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
-from streamckpt.state.tensors.shards import is_dense, local_shards
+from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor, local_shards
 from streamckpt.state.values.containers import ABSENT
-from streamckpt.state.values.value_types import VALUE_CODEC
+
+_EXTRA_STATE = BindContext(in_state_dict=True, takes_anything=True)
 
 
 def bind_module(
     binding: Binding, bind_entry: BindEntry, path: EntryPath, node: SavedNode, view: ModuleView
 ) -> Builder | None:
     """Binds a live module. Its tensors are filled in place, and the builder calls its `load_state_dict`."""
-    options = binding.options
-    ledger = binding.ledger
-    ledger.touched.extend(view.submodules)
-    keys = {name: key_name(name) for name in view.items}
-    saved_items = dict(_state_dict_items(binding, node, set(keys.values())))
-    # The ids of the live items that were saved under at least one of their names.
-    saved_ids = {id(item) for name, item in view.items.items() if keys[name] in saved_items}
-    resizable = view.resizable_buffers()
+    return _ModuleBinder(binding, bind_entry, path, view).bind(node)
 
-    builders: dict[EntryPath, Builder] = {}
-    replacements: list[tuple[torch.Tensor, Builder]] = []  # The buffers that take a new shape.
-    for name, item in view.items.items():
-        item_path = (*path, *name)
-        is_tensor = view.is_tensor(name)
-        leaf = saved_items.get(keys[name])
-        entry = binding.saved.first_entry(leaf)
-        if is_tensor and options.exclude.match(item_path):
-            binding.note_excluded(item_path, item)
-        elif leaf is None:
-            is_tied_to_a_saved_name = is_tensor and id(item) in saved_ids  # Hugging Face saves one name of the two.
-            if not is_tied_to_a_saved_name:
-                binding.note_missing(item_path, item)
-        elif is_tensor and isinstance(entry, Value) and options.selects(item_path):
-            ledger.take(leaf)
-            ledger.mismatch(item_path, "is a tensor, but a plain value was saved.")
-        elif name in resizable and _takes_saved_shape(binding, item_path, item, entry):
-            builder = bind_entry(item_path, leaf, ABSENT, IN_STATE_DICT)
-            if builder is not None:
-                replacements.append((item, builder))
-        else:
-            if is_tensor:
-                builder = bind_entry(item_path, leaf, item, BindContext())
-            else:
-                builder = bind_entry(item_path, leaf, ABSENT if options.is_state_dict else item, IN_STATE_DICT)
-            if builder is not None:
-                builders[name] = builder
 
-    if not options.is_state_dict:
-        for name, buffer in view.unsaved_buffers():
-            _note_unsaved_buffer(binding, (*path, *name), buffer)
-        if not builders and not replacements:
-            return None
+class _ModuleBinder:
+    """Binds one module. A `name` is a path relative to it."""
 
-    def load() -> None:
-        for buffer, builder in replacements:
+    def __init__(self, binding: Binding, bind_entry: BindEntry, path: EntryPath, view: ModuleView) -> None:
+        self._binding = binding
+        self._options = binding.options
+        self._ledger = binding.ledger
+        self._bind_entry = bind_entry
+        self._path = path
+        self._view = view
+        self._resizable = view.resizable_buffers()
+        self._builders: dict[EntryPath, Builder] = {}
+        self._replacements: list[tuple[torch.Tensor, Builder]] = []  # The buffers that take a new shape.
+        self._offered = ModuleMisfits(set(), set(), set())
+
+    def bind(self, node: SavedNode) -> Builder | None:
+        view = self._view
+        self._ledger.touched.extend(view.submodules)
+        keys = {name: key_name(name) for name in view.items}
+        saved_items = dict(_state_dict_items(self._binding, node, set(keys.values())))
+        # The ids of the live items that were saved under at least one of their names.
+        saved_ids = {id(item) for name, item in view.items.items() if keys[name] in saved_items}
+
+        for name, item in view.items.items():
+            leaf = saved_items.pop(keys[name], None)
+            is_tensor = view.is_tensor(name)
+            if is_tensor and self._options.exclude.match((*self._path, *name)):
+                self._binding.note_excluded((*self._path, *name), item)
+            elif leaf is not None and is_tensor:
+                self._bind_tensor(name, item, leaf)
+            elif leaf is not None:
+                live = ABSENT if self._options.is_state_dict else item
+                self._bind_item(name, leaf, live, _EXTRA_STATE)
+            elif not is_tensor or id(item) not in saved_ids:  # Of two tied names, Hugging Face saves one.
+                self._note_unsaved(name, item)
+        for leaf in saved_items.values():
+            self._offer_unknown(leaf.path[len(node.path) :], leaf)
+
+        if not self._options.is_state_dict:
+            for name, buffer in view.unsaved_buffers():
+                _note_unsaved_buffer(self._binding, (*self._path, *name), buffer)
+            if not self._builders and not self._replacements and not any(self._offered):
+                return None
+        return functools.partial(self._load, self._saved_versions(node))
+
+    def _load(self, versions: dict[EntryPath, int] | None) -> None:
+        for buffer, builder in self._replacements:
             saved = builder()
-            is_cast = options.cast and saved.is_floating_point() and buffer.is_floating_point()
+            is_cast = self._options.cast and saved.is_floating_point() and buffer.is_floating_point()
             buffer.data = saved.to(buffer.device, buffer.dtype if is_cast else saved.dtype)
-        view.load({name: builder() for name, builder in builders.items()})
+        view = self._view
+        if versions is not None:
+            view.assume_versions(versions)
+        restored = {name: builder() for name, builder in self._builders.items()}
+        if not any(self._offered):
+            view.load(restored)
+        elif self._binding.offers.is_trial:
+            try_on_module(self._binding.offers, self._path, view, restored, self._offered)
+        else:
+            view.module.load_state_dict(view.state_dict_to_load(restored, without=self._offered.unsaved))
 
-    return load
+    def _saved_versions(self, node: SavedNode) -> dict[EntryPath, int] | None:
+        """The versions that the submodules were saved with, by name. None if the checkpoint does not tell."""
+        entries = self._binding.saved.entries_of(node)
+        recorded = [entry.versions for entry in entries if isinstance(entry, Module) and entry.versions is not None]
+        if not recorded or self._options.rename:
+            return None
+        return {name: version for versions in recorded for name, version in versions}
 
+    def _bind_item(self, name: EntryPath, leaf: SavedNode, live: Any, context: BindContext) -> None:
+        builder = self._bind_entry((*self._path, *name), leaf, live, context)
+        if builder is not None:
+            self._builders[name] = builder
 
-def _takes_saved_shape(binding: Binding, path: EntryPath, buffer: torch.Tensor, entry: Entry | None) -> bool:
-    """Whether a resizable buffer must be replaced. One with a layout is a shard, whose shape is meant to differ."""
-    if not isinstance(entry, Tensor) or binding.index.layout(path, buffer) is not None:
-        return False
-    return entry.shape != local_shards(buffer).shape
+    def _bind_tensor(self, name: EntryPath, item: Any, leaf: SavedNode) -> None:
+        path = (*self._path, *name)
+        entry = self._saved_entry(leaf)
+        is_selected = self._options.selects(path)
+        is_given_composite = self._options.is_state_dict and has_inner_entries(item) and not is_dtensor(item)
+        if isinstance(entry, Value) and is_given_composite:  # It is copied by its class's own `copy_`.
+            self._bind_item(name, leaf, ABSENT, IN_STATE_DICT)
+        elif isinstance(entry, Value) and is_selected:
+            self._ledger.take(leaf)
+            self._ledger.mismatch(path, "is a tensor, but a plain value was saved.")
+        elif name in self._resizable and self._has_other_shape(path, item, entry):
+            builder = self._bind_entry(path, leaf, ABSENT, IN_STATE_DICT)
+            if builder is not None:
+                self._replacements.append((item, builder))
+        elif is_selected and self._has_other_shape(path, item, entry) and self._may_adapt(name):
+            self._offer_reshaped(name, item, leaf)
+        else:
+            self._bind_item(name, leaf, item, BindContext())
+
+    def _saved_entry(self, leaf: SavedNode) -> Entry | None:
+        """The entry that this rank would take. Ranks may have saved buffers of different shapes."""
+        copy = self._binding.saved.choose_copy(leaf)
+        return None if copy is None else copy.entry
+
+    def _has_other_shape(self, path: EntryPath, item: Any, entry: Entry | None) -> bool:
+        """Whether a whole tensor has another shape than was saved, or none yet. A shard's is meant to differ."""
+        if not isinstance(entry, Tensor) or not isinstance(item, torch.Tensor):
+            return False
+        if torch.nn.parameter.is_lazy(item):
+            return True
+        if item.shape == entry.shape or not is_dense(item):
+            return False
+        return local_shards(item, self._binding.index.layout(path, item)).layout is None
+
+    # What the module's own load might take though it does not fit. See offers.py.
+
+    @functools.cached_property
+    def _adaptive(self) -> set[EntryPath]:
+        return set() if self._options.is_state_dict else registry.adaptive_paths(self._view)
+
+    def _may_adapt(self, name: EntryPath) -> bool:
+        return any(starts_with(name, prefix) for prefix in self._adaptive)
+
+    def _is_offered(self, name: EntryPath) -> bool:
+        return self._binding.offers.includes((*self._path, *name), self._view.module)
+
+    def _offer_reshaped(self, name: EntryPath, item: torch.Tensor, leaf: SavedNode) -> None:
+        path = (*self._path, *name)
+        if self._is_offered(name):
+            self._offered.reshaped.add(name)
+            self._bind_item(name, leaf, ABSENT, BindContext(in_state_dict=True, device_for=lambda _: item.device))
+            return
+        self._ledger.findings.adaptable.append(path)
+        if torch.nn.parameter.is_lazy(item):
+            self._ledger.take(leaf)
+            self._ledger.mismatch(path, "is a lazy parameter with no shape yet. Run one forward pass first.")
+        else:
+            self._bind_item(name, leaf, item, BindContext())
+
+    def _note_unsaved(self, name: EntryPath, item: Any) -> None:
+        path = (*self._path, *name)
+        if self._may_adapt(name) and self._options.selects(path):
+            if self._is_offered(name):
+                self._offered.unsaved.add(name)
+                return
+            self._ledger.findings.adaptable.append(path)
+        self._binding.note_missing(path, item)
+
+    def _offer_unknown(self, name: EntryPath, leaf: SavedNode) -> None:
+        """Sees to an item that this module lacks. It is only offered if no other module takes it, on any rank."""
+        entry = self._saved_entry(leaf)
+        if isinstance(entry, Omitted) or not self._may_adapt(name):
+            return
+        if not self._is_offered(name):
+            self._ledger.findings.adaptable_if_unexpected.append((*self._path, *name))
+            return
+        self._offered.unknown.add(name)
+        # If it is the old name of a sharded tensor, it must be sharded as that is now.
+        items = [self._view.items[unsaved] for unsaved in sorted(self._offered.unsaved)]
+        alike = [item for item in items if is_dtensor(item) and isinstance(entry, Tensor) and item.shape == entry.shape]
+        self._bind_item(name, leaf, torch.zeros_like(alike[0]) if alike else ABSENT, IN_STATE_DICT)
 
 
 def bind_module_as_dict(
@@ -89,7 +194,7 @@ def bind_module_as_dict(
     """Binds a saved module, or a part of one, that has no live module to go into. The builder returns a state dict."""
     items: Iterable[tuple[str, SavedNode]]
     if _is_level_made_by_rename(binding.saved, node):
-        items = [(decode_key(key, VALUE_CODEC), child) for key, child in node.children.items()]
+        items = [(binding.key_of(path, key), child) for key, child in node.children.items()]
     else:
         items = _state_dict_items(binding, node, set())
 
@@ -141,6 +246,6 @@ def _note_unsaved_buffer(binding: Binding, path: EntryPath, buffer: torch.Tensor
         if buffer.is_meta:
             raise UnsupportedValueError("it is a non-persistent buffer that is still on the meta device")
     findings = binding.ledger.findings
-    findings.left_unchanged.append(path)
+    findings.unsaved_buffers.append(path)
     if is_dense(buffer) and buffer.is_floating_point() and bool((buffer != buffer).any()):
         findings.not_finite.append(path)

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from streamckpt.format.entries import Optimizer
-from streamckpt.format.names import EntryPath, dotted, encode_key, show_path
-from streamckpt.state.adapters.module import ParameterMember
+from streamckpt.format.names import EntryPath, encode_key, show_path
 from streamckpt.state.adapters.optimizer import GROUPS, PARAMS, STATE, UNKNOWN_TYPE, OptimizerView
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
+from streamckpt.state.adapters.parameter_state import member_part
 from streamckpt.state.live.index import OptimizedTensor
+from streamckpt.state.restore.added_groups import bind_added_groups
 from streamckpt.state.restore.bind_optimizer_dict import GroupSettings, ItemBuilders, build_items
 from streamckpt.state.restore.bind_parameter_state import PairedMember, bind_parameter_state
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
-from streamckpt.state.restore.saved_optimizer import SavedSlot, slots_of, split_by_settings
-from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
-from streamckpt.state.snapshot.capture import member_part
-from streamckpt.state.tensors.shards import local_shards
+from streamckpt.state.restore.saved_optimizer import SavedSlot, split_by_settings
+from streamckpt.state.restore.saved_tree import SavedNode
+from streamckpt.state.restore.slot_finder import SlotFinder
+from streamckpt.state.tensors.shards import outer_shards
 from streamckpt.state.values.containers import ABSENT
 from streamckpt.state.values.value_types import VALUE_CODEC
 
@@ -30,14 +31,22 @@ def bind_optimizer(
     binding: Binding,
     bind_entry: BindEntry,
     path: EntryPath,
-    node: SavedNode,
+    nodes: list[SavedNode],
     views: list[OptimizerView],
     keeper: TensorKeeper,
 ) -> Builder | None:
-    """Binds one live optimizer, or the several in a `Parts`. The builder loads them."""
+    """Binds one live optimizer, or the several in a `Parts`. The builder loads them.
+
+    `nodes` has the saved optimizer, and then any others of its pool.
+    """
     tensors_by_view = binding.index.optimized(views)
     parameter_count = sum(len(tensor.members) for tensors in tensors_by_view for tensor in tensors)
-    binder = _OptimizerBinder(binding, bind_entry, path, node, parameter_count, keeper)
+    slots = SlotFinder(binding, nodes, parameter_count)
+    add_groups = bind_added_groups(binding, path, views[0], slots.slots) if len(views) == len(nodes) == 1 else None
+    if add_groups is not None:
+        return add_groups
+
+    binder = _OptimizerBinder(binding, bind_entry, path, nodes, slots, keeper)
     loads = []
     first_group = 0
     for view, tensors in zip(views, tensors_by_view, strict=True):
@@ -55,46 +64,6 @@ def bind_optimizer(
     return load_all
 
 
-class _SlotFinder:
-    """Finds the saved slot of a live parameter."""
-
-    def __init__(self, saved: SavedTree, optimizer: SavedNode, parameter_count: int) -> None:
-        self._saved = saved
-        self._by_path = slots_of(saved, optimizer)
-        self._by_name_in_module: dict[str, list[SavedSlot]] = {}  # By the name without its top-level key.
-        for path, slot in self._by_path.items():
-            if len(path) > 1:
-                self._by_name_in_module.setdefault(dotted(path[1:]), []).append(slot)
-
-        # Positions mean something only between two optimizers that have the same number of parameters.
-        # The slots that this rank saved itself are preferred to those of all ranks.
-        all_slots = list(self._by_path.values())
-        own_slots = [slot for slot in all_slots if slot.is_own]
-        self._by_position: dict[int, SavedSlot] = {}
-        for candidates in (own_slots, all_slots):
-            by_position = {candidate.slot.position: candidate for candidate in candidates}
-            if len(by_position) == len(candidates) == parameter_count:
-                self._by_position = by_position
-                break
-
-    def find(self, tensor: OptimizedTensor, member: ParameterMember, position: int) -> SavedSlot | None:
-        """By name, or by `position` where either side has no name for the parameter."""
-        at_position = self._by_position.get(position)
-        if not tensor.named:
-            # No module in the state has it, but the optimizer may have been given its name.
-            matches = self._by_name_in_module.get(tensor.parameter.name or "", [])
-            return matches[0] if len(matches) == 1 else at_position
-
-        if member.path in self._by_path:
-            return self._by_path[member.path]
-        # A tied parameter's state is under one of its names, and a pipeline stage may have only the other.
-        tied_to = self._saved.tied_to(member.path)
-        if tied_to is not None and tied_to in self._by_path:
-            return self._by_path[tied_to]
-        was_saved_unnamed = at_position is not None and at_position.node.path[-1] == encode_key(position)
-        return at_position if was_saved_unnamed else None
-
-
 class _OptimizerBinder:
     """Binds live optimizers, one at a time, to their shares of one saved optimizer."""
 
@@ -103,10 +72,11 @@ class _OptimizerBinder:
         binding: Binding,
         bind_entry: BindEntry,
         path: EntryPath,
-        node: SavedNode,
-        parameter_count: int,
+        nodes: list[SavedNode],
+        slots: SlotFinder,
         keeper: TensorKeeper,
     ) -> None:
+        node = nodes[0]
         entry = binding.saved.first_entry(node)
         assert isinstance(entry, Optimizer)
         self._entry = entry
@@ -116,12 +86,16 @@ class _OptimizerBinder:
         self._path = path
         self._node = node
         self._keeper = keeper
-        self._settings = GroupSettings(binding, bind_entry, path, node, IN_STATE_DICT)
-        self._slots = _SlotFinder(binding.saved, node, parameter_count)
+        self._slots = slots
+        self._settings_by_node = {each: GroupSettings(binding, bind_entry, path, each, IN_STATE_DICT) for each in nodes}
+        self._settings = self._settings_by_node[node]
+        for each in nodes:
+            binding.ledger.take(each)
 
     def bind_view(self, view: OptimizerView, tensors: list[OptimizedTensor], first_group: int) -> Builder | None:
         """Binds one optimizer. `first_group` is how many groups the optimizers before it in a `Parts` have."""
         self._ledger.touched.append(view.optimizer)
+        self._binding.classes.add([view.state, view.settings, view.extras])
         self._check_class(view)
 
         state_builders: dict[Any, Builder] = {}  # By the parameter's key in the state dict.
@@ -133,7 +107,7 @@ class _OptimizerBinder:
                 continue
             slots_by_group[parameter.group] += [pair.saved for pair in pairs]
             self._bind_stored_parameter(tensor, pairs[0].saved)
-            if parameter.local:
+            if parameter.local and not torch.nn.parameter.is_lazy(parameter.tensor):
                 live_state = view.state.get(parameter.key)
                 builder = bind_parameter_state(self._binding, self._bind_entry, parameter.tensor, pairs, live_state)
                 if builder is not None:
@@ -152,10 +126,19 @@ class _OptimizerBinder:
             state = {key: value for key, value in state.items() if value is not None and key in view.keys}
             settings = []
             for builder, live_settings in zip(settings_builders, view.settings, strict=True):
-                settings.append(builder() if builder else live_settings)
+                settings.append(self._in_live_form(view, builder(), live_settings) if builder else live_settings)
             view.load(state, settings, view.extras | build_items(extras), self._keeper)
 
         return load
+
+    def _in_live_form(self, view: OptimizerView, settings: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+        """A setting from another class of optimizer goes into a tensor if this class keeps it in one."""
+        if self._entry.type == view.type:
+            return settings
+        for key, value in settings.items():
+            if type(value) is float and isinstance(live.get(key), torch.Tensor):
+                settings[key] = torch.full_like(live[key], value)
+        return settings
 
     def _check_class(self, view: OptimizerView) -> None:
         """Notes a mismatch if the saved state is that of another algorithm. Another class name alone is no proof."""
@@ -182,10 +165,12 @@ class _OptimizerBinder:
                 self._binding.note_missing((*self._path, STATE, *member.path), tensor.parameter.tensor)
                 continue
             self._ledger.take(saved.node)
-            shape = local_shards(member_part(member, tensor.parameter.tensor)).shape
+            is_lazy = torch.nn.parameter.is_lazy(tensor.parameter.tensor)
+            shape = None if is_lazy else outer_shards(member_part(member, tensor.parameter.tensor)).shape
             if saved.slot.described and shape != saved.slot.shape and self._binding.options.selects(saved.node.path):
                 self._ledger.take_subtree(saved.node)
-                text = f"belongs to a parameter of shape {shape}, but {saved.slot.shape} was saved."
+                parameter = "a lazy parameter" if is_lazy else f"a parameter of shape {shape}"
+                text = f"belongs to {parameter}, but {saved.slot.shape} was saved."
                 self._ledger.mismatch(saved.node.path, text)
             else:
                 pairs.append(PairedMember(member, saved))
@@ -193,7 +178,7 @@ class _OptimizerBinder:
 
     def _bind_stored_parameter(self, tensor: OptimizedTensor, saved: SavedSlot) -> None:
         """Binds the parameter itself, if it belonged to no module in the state and was stored with the optimizer."""
-        node = self._node.find((PARAMS, *self._name_of(saved)))
+        node = self._node.find((PARAMS, *saved.name))
         if node is None:
             return
         if tensor.named:
@@ -210,10 +195,11 @@ class _OptimizerBinder:
                 return None
             return self._settings.bind(first_group + number, None, live_settings)
 
-        builder = self._settings.bind(slots[0].slot.settings, slots[0].holders, live_settings)
-        by_settings = split_by_settings(self._binding.saved, self._node, slots)
+        first = slots[0]
+        builder = self._settings_by_node[first.optimizer].bind(first.slot.settings, first.holders, live_settings)
+        by_settings = split_by_settings(self._binding.saved, slots)
         if builder is not None and len(by_settings) > 1:
-            names = " and ".join(show_path(self._name_of(alike[0])) for alike in by_settings[:2])
+            names = " and ".join(show_path(alike[0].name) for alike in by_settings[:2])
             self._ledger.mismatch(
                 (*self._path, GROUPS, encode_key(number)),
                 f"has {names}, which were saved with different settings. Give each a parameter group of its own.",
@@ -228,7 +214,3 @@ class _OptimizerBinder:
             node = self._node.children.get(key)
             builders[key] = self._bind_entry((*self._path, key), node, live_extras.get(key, ABSENT), IN_STATE_DICT)
         return builders
-
-    def _name_of(self, saved: SavedSlot) -> EntryPath:
-        """The parameter's name, which is its path below the optimizer's `state`."""
-        return saved.node.path[len(self._node.path) + 1 :]

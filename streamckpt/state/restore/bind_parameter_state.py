@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import CorruptCheckpointError, StateMismatchError
-from streamckpt.format.entries import Entry, Slot, Tensor
+from streamckpt.format.entries import Container, Entry, Slot, Tensor
 from streamckpt.format.names import EntryPath, decode_key, encode_key, show_path
+from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.module import ParameterMember
+from streamckpt.state.adapters.parameter_state import is_shaped_like_parameter, member_part, state_part
 from streamckpt.state.restore.bind_optimizer_dict import build_items
 from streamckpt.state.restore.binding import BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.saved_optimizer import SavedSlot
-from streamckpt.state.snapshot.capture import is_shaped_like_parameter, member_part
 from streamckpt.state.tensors.bits import DTYPES
-from streamckpt.state.tensors.shards import is_dtensor
-from streamckpt.state.values.containers import ABSENT
+from streamckpt.state.tensors.shards import is_dense, is_dtensor, unplaced
+from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
@@ -47,9 +48,14 @@ def bind_parameter_state(
         return None
 
     live_items = {encode_key(key, VALUE_CODEC): value for key, value in (live_state or {}).items()}
+    skipped_before = len(binding.ledger.findings.skipped)
     builders = {}
     for key in keys:
         builders[key] = _bind_item(binding, bind_entry, key, parameter, pairs, live_items.get(key, ABSENT))
+    if len(binding.ledger.findings.skipped) > skipped_before and not live_items.keys() >= builders.keys():
+        # An optimizer cannot step with a part of a parameter's state, so that parameter begins afresh.
+        binding.ledger.refuse_resizing(path)
+        return None
     if not any(builders.values()) and not binding.options.selects(path):
         return None
 
@@ -83,15 +89,22 @@ def _bind_item(
         # It is shaped like its parameter, so it is sharded like it, and each member fills its own part.
         dtype = _dtype_for(parameter, slot, entry)
         target = live
-        if not is_shaped_like_parameter(key, live, parameter) or live.dtype != dtype:
+        if not is_shaped_like_parameter(key, live, parameter) or live.dtype != dtype or not is_dense(live):
             device = None if is_dtensor(parameter) else device_for(entry)
             target = torch.zeros_like(parameter, dtype=dtype, device=device)
         context = BindContext(device_for=device_for)
         parts = [
-            bind_entry(node.path, node, member_part(pair.member, target), context)
+            bind_entry(node.path, node, state_part(pair.member, parameter, target), context)
             for pair, node in zip(pairs, nodes, strict=True)
         ]
         return (lambda: target) if any(parts) else None
+
+    if isinstance(entry, Container) and entry.type in (TENSOR, LOCAL_SHARD):
+        like = member_part(pairs[0].member, parameter)
+        if is_shaped_like_parameter(key, live, parameter):
+            live = member_part(pairs[0].member, live)
+        build = bind_entry(path, nodes[0], live, BindContext(in_state_dict=True, device_for=device_for, like=like))
+        return build and (lambda: unplaced(build()))
 
     # The live item need not be like the saved one, so it is ignored. But a DTensor shows how to shard the result.
     if not is_dtensor(live):
@@ -122,6 +135,8 @@ def _dtype_for(parameter: torch.Tensor, slot: Slot, entry: Tensor) -> torch.dtyp
 def _factor_like(parameter: Any, slot: Slot, entry: Entry) -> Any:
     """A tensor for state that is its parameter reduced along some dimensions, as Adafactor's is. Otherwise ABSENT."""
     if not isinstance(entry, Tensor) or not entry.shape or len(entry.shape) != parameter.ndim:
+        return ABSENT
+    if is_dtensor(parameter) and not entry.shared:  # It was each rank's own plain tensor, or one was saved unsharded.
         return ABSENT
     if any(extent not in (1, full) for extent, full in zip(entry.shape, parameter.shape, strict=True)):
         return ABSENT

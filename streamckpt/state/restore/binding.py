@@ -9,24 +9,29 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from streamckpt.base.errors import CheckpointError
 from streamckpt.format.entries import Tensor
-from streamckpt.format.names import EntryPath
+from streamckpt.format.names import EntryPath, decode_key, dotted
+from streamckpt.format.typed import Place, Reviver, Typed, in_plain_form
 from streamckpt.state.live.index import StateIndex, modules_in
 from streamckpt.state.restore.layout_change import LayoutChange
 from streamckpt.state.restore.ledger import Ledger
+from streamckpt.state.restore.offers import Offers
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import AllowedHolders, SavedNode, SavedTree
 from streamckpt.state.restore.source import SavedCopy
+from streamckpt.state.restore.stages import Stages
 from streamckpt.state.restore.targets import Targets
 from streamckpt.state.tensors.placement import device_like
 from streamckpt.state.tensors.shards import local_shards
 from streamckpt.state.values.containers import ABSENT
+from streamckpt.state.values.known_classes import DoesNotFit, KnownClasses, show_name
+from streamckpt.state.values.value_types import VALUE_CODEC
 
 # Returns the restored value, after calling `load_state_dict` if it is an object. The tensors must have been read.
 # Where a binder returns None in place of one, the live value stays as it is.
@@ -44,6 +49,9 @@ class BindContext(NamedTuple):
     in_state_dict: bool = False
     holders: AllowedHolders = None  # The saving ranks whose copies may be chosen, or None for all.
     device_for: Callable[[Tensor], torch.device] = _saved_device  # Where a new tensor goes.
+    like: Any = None  # The parameter that it is optimizer state of. A new composite of its shape is sharded like it.
+    may_adapt: bool = False  # Whether it goes to an object's own load, which might take what does not fit.
+    takes_anything: bool = False  # Whether it is a module's extra state, which need not be like the live one.
 
 
 IN_STATE_DICT = BindContext(in_state_dict=True)
@@ -64,6 +72,9 @@ class Binding:
     ledger: Ledger
     targets: Targets
     change: LayoutChange
+    classes: KnownClasses
+    offers: Offers
+    refilled: set[int] = field(default_factory=set)  # The ids of the live objects that have been given their contents.
 
     @functools.cached_property
     def saved(self) -> SavedTree:
@@ -72,9 +83,39 @@ class Binding:
             return self.saved_by_number.as_seen_by_no_rank()
         return self.saved_by_number
 
-    def value_of(self, path: EntryPath, copy: SavedCopy) -> Any:
-        """The plain value that was saved at `path`."""
-        return self.saved.source.value(copy)
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return Stages(self.saved, self.index, self.options)
+
+    def value_of(self, path: EntryPath, copy: SavedCopy, live: Any = None) -> Any:
+        """The plain value that was saved at `path`, to take the place of `live`. If it does not fit, that is noted."""
+        return self.saved.source.value(copy, self._reviver(path, live))
+
+    def key_of(self, path: EntryPath, encoded: str) -> Any:
+        """The key that `encoded` stands for in the container at `path`."""
+        return decode_key(encoded, VALUE_CODEC, self._reviver(path, None))
+
+    def _reviver(self, path: EntryPath, live: Any) -> Reviver:
+        def revive(value: Typed, place: Place) -> Any:
+            self.classes.add(live)
+            counterpart = live if place.is_outermost else None
+            cls = self.classes.find(value.class_name, value.kind, counterpart)
+            try:
+                if cls is not None:
+                    return self.classes.build(cls, value, counterpart)
+                self.note_plain_form(path, value.class_name)
+            except DoesNotFit as misfit:
+                self.ledger.mismatch(path, misfit.reason)
+            return in_plain_form(value, place)
+
+        return revive
+
+    def note_plain_form(self, path: EntryPath, class_name: str) -> None:
+        """Notes that a typed value comes back in its plain form. Without a live state, that is no surprise."""
+        noted = self.ledger.findings.in_plain_form
+        name = (f"{dotted(path)} ({show_name(class_name)})",)
+        if not self.ledger.has_no_live_state and name not in noted[-1:]:
+            noted.append(name)
 
     def note_missing(self, path: EntryPath, live: Any) -> None:
         """Notes that nothing was saved for `live`. For a module, it notes each item of its state dict."""

@@ -19,6 +19,11 @@ _WARNINGS = {
     "borrowed": "Some ranks saved none of these, and took another rank's",
     "random_not_restored": "The world size has changed, so this random state was left as it is",
     "unseeded": "The checkpoint has the random state of fewer devices than the model uses, so none was set for",
+    "in_plain_form": (
+        "Neither the live state nor torch.serialization.add_safe_globals has the classes of these, so they came back "
+        "as plain values"
+    ),
+    "in_shards": "These are left out, since the ranks' shards were of different classes and make no full tensor",
     "not_finite": "These non-persistent buffers are not restored, and hold NaN",
     "omitted": "The checkpoint holds only trainable parameters, and lacks",
     "tied_to_excluded": "These are excluded, but change all the same, since they are tied to what is restored",

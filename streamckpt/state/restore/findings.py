@@ -39,13 +39,17 @@ Mismatch = TensorMismatch | TieMismatch | OtherMismatch
 class Findings(Struct):
     """The names that a restore must tell the user about.
 
-    The first three lists end up in its result or in an error. `diagnostics.py` has a warning for each of the others.
+    The first four lists end up in its result or in an error, and the next two decide on a trial (see offers.py).
+    `diagnostics.py` has a warning for each of the others.
     """
 
     missing: list[EntryPath] = []  # Live, and not saved.
-    left_unchanged: list[EntryPath] = []  # Left out on purpose, as an omitted parameter or unsaved buffer is.
+    left_unchanged: list[EntryPath] = []  # Left out on purpose, as an omitted parameter is.
+    unsaved_buffers: list[EntryPath] = []  # Non-persistent buffers.
     unresizable: list[EntryPath] = []  # Saved for each rank, with no copy that is meant for this one.
-    skipped: list[EntryPath] = []  # The same, and left as they are because of `on_resize="skip"`.
+    adaptable: list[EntryPath] = []  # Misfits that their object's own load might take.
+    adaptable_if_unexpected: list[EntryPath] = []  # The same, if no rank has a place for them.
+    skipped: list[EntryPath] = []  # Unresizable, and left as they are because of `on_resize="skip"`.
     from_lowest_rank: list[EntryPath] = []  # Different on each saving rank, so the lowest rank's copy is taken.
     random_not_restored: list[EntryPath] = []  # Random state that is not restored, since the world size has changed.
     unseeded: list[EntryPath] = []  # The devices whose generators were not saved.
@@ -53,4 +57,6 @@ class Findings(Struct):
     omitted: list[EntryPath] = []  # Frozen parameters that `trainable_only` left out.
     tied_to_excluded: list[EntryPath] = []  # Excluded, but tied to a tensor that is restored.
     order_inferred: list[EntryPath] = []  # Optimizers whose order of parameters is inferred from their names.
+    in_plain_form: list[EntryPath] = []  # Typed values whose class is not known, each as one text with that.
+    in_shards: list[EntryPath] = []  # Stored as each rank's own shard, so that there is no full tensor to return.
     not_finite: list[EntryPath] = []  # Non-persistent buffers that hold NaN.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from streamckpt.base.errors import ResizeError, StateMismatchError
-from streamckpt.format.entries import Container, Module, Omitted, Slot
-from streamckpt.format.names import INTERNAL_KEYS, dotted
+from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Slot
+from streamckpt.format.names import INTERNAL_KEYS, EntryPath, dotted, lies_in
+from streamckpt.state.adapters.optimizer import STATE
 from streamckpt.state.collective.ranks import union
 from streamckpt.state.restore import diagnostics
 from streamckpt.state.restore.findings import Findings, Mismatch
@@ -48,39 +50,79 @@ class Unmatched(NamedTuple):
 
     missing: list[str]  # Live entries that keep their values.
     unexpected: list[str]  # Saved entries that have nowhere to go.
+    unsaved_buffers: list[str]  # Non-persistent buffers, which keep their values too.
 
 
-def check_fit(restore: InPlaceRestore, reports: list[RankReport], saved_world_size: int) -> Unmatched:
-    """Raises if anything does not fit, on any rank. Otherwise it gives the warnings, and returns what is left out."""
-    saved = restore.saved
-    options = restore.options
-    world_size = len(reports)
-    reports = list({id(report): report for report in reports}.values())  # Equal reports arrive as one object.
-    findings = _merge_findings(reports)
-    wanted = _on_any_rank([report.wanted for report in reports])
-    taken = _on_any_rank([report.taken for report in reports])
-    left_over = [node for node in saved.root.walk() if _is_left_over(saved, node, taken)]
-    unexpected = [node.path for node in left_over if wanted[node.entries[0]] and options.selects(node.path)]
+class Fit:
+    """What all ranks have found in binding one restore."""
 
-    mismatches = union(report.mismatches for report in reports)
-    problems = list(dict.fromkeys(map(diagnostics.explain_mismatch, mismatches)))
-    if options.strict and (findings.missing or unexpected):
-        problems += diagnostics.explain_names(findings.missing, unexpected, [node.path for node in left_over])
-    if problems:
-        reason = f"{saved.source.name} does not fit the state. Nothing was changed."
-        raise StateMismatchError(reason, remedy="\n".join(_shortened(problems)))
-    if findings.unresizable:
-        raise ResizeError(
-            f"{diagnostics.list_names(findings.unresizable)}: each of {saved_world_size} ranks saved its own in "
-            f"{saved.source.name}, and no copy is meant for a rank of these {world_size}.",
-            remedy="Use the same world size and the same split of layers, or pass on_resize='skip' to leave them be.",
+    def __init__(self, restore: InPlaceRestore, reports: list[RankReport], saved_world_size: int) -> None:
+        self._saved = restore.saved
+        self._options = restore.options
+        self._saved_world_size = saved_world_size
+        self._world_size = len(reports)
+        reports = list({id(report): report for report in reports}.values())  # Equal reports arrive as one object.
+        self._findings = _merge_findings(reports)
+        self._mismatches = union(report.mismatches for report in reports)
+        self._unused_excludes = set.intersection(*(set(report.unused_excludes) for report in reports))
+
+        wanted = _on_any_rank([report.wanted for report in reports])
+        taken = _on_any_rank([report.taken for report in reports])
+        left_over = [node for node in self._saved.root.walk() if _is_left_over(self._saved, node, taken)]
+        self._left_over = [node.path for node in left_over]
+        unexpected = [node.path for node in left_over if wanted[node.entries[0]]]
+        self._unexpected = list(filter(self._options.selects, unexpected))
+
+    def misfits_to_offer(self) -> set[EntryPath]:
+        """What does not fit, but lies in an object whose own load might take it."""
+        if_unexpected = set(self._findings.adaptable_if_unexpected)
+        return {*self._findings.adaptable, *(path for path in self._unexpected if lies_in(path, if_unexpected))}
+
+    def require(
+        self, *, but_for: Collection[EntryPath] = (), has_changed: bool = False, notes: Collection[str] = ()
+    ) -> None:
+        """Raises if anything does not fit, on any rank.
+
+        Args:
+            but_for: Misfits to pass over. If one is a parameter, so is its optimizer state.
+            has_changed: Whether a trial has changed the state.
+            notes: Sentences to add to an error.
+        """
+        name = self._saved.source.name
+        ignored = set(but_for)
+        if but_for:
+            optimizers = [
+                node.path for node in self._saved.root.walk() if isinstance(self._saved.first_entry(node), Optimizer)
+            ]
+            ignored |= {(*optimizer, STATE, *path) for optimizer in optimizers for path in but_for}
+        mismatches = [mismatch for mismatch in self._mismatches if not lies_in(mismatch.path, ignored)]
+        missing = [path for path in self._findings.missing if not lies_in(path, ignored)]
+        unexpected = [path for path in self._unexpected if not lies_in(path, ignored)]
+
+        if mismatches or (self._options.strict and (missing or unexpected)):
+            problems = list(dict.fromkeys(map(diagnostics.explain_mismatch, self._mismatches)))
+            if self._options.strict and (self._findings.missing or self._unexpected):
+                problems += diagnostics.explain_names(self._findings.missing, self._unexpected, self._left_over)
+            reason = f"{name} does not fit the state.{'' if has_changed else ' Nothing was changed.'}"
+            raise StateMismatchError(reason, remedy="\n".join([*_shortened(problems), *list(notes)[:_LAST_SHOWN]]))
+        if self._findings.unresizable:
+            raise ResizeError(
+                f"{diagnostics.list_names(self._findings.unresizable)}: each of {self._saved_world_size} ranks saved "
+                f"its own in {name}, and no copy is meant for a rank of these {self._world_size}.",
+                remedy="Use the world size and the layout that saved them, or pass on_resize='skip' to leave them be.",
+            )
+        diagnostics.check_only(self._saved, self._options.only)
+
+    def conclude(self) -> Unmatched:
+        """Gives the warnings of a restore that goes ahead, and returns what it leaves out."""
+        findings = self._findings
+        diagnostics.warn_about(findings, self._unused_excludes)
+        missing = [path for path in findings.missing + findings.left_unchanged if path[0] not in INTERNAL_KEYS]
+        return Unmatched(
+            missing=list(map(dotted, missing)),
+            unexpected=list(map(dotted, self._unexpected)),
+            unsaved_buffers=list(map(dotted, findings.unsaved_buffers)),
         )
-    diagnostics.check_only(saved, options.only)
-
-    unused_on_all_ranks = set.intersection(*(set(report.unused_excludes) for report in reports))
-    diagnostics.warn_about(findings, unused_on_all_ranks)
-    missing = [path for path in findings.missing + findings.left_unchanged if path[0] not in INTERNAL_KEYS]
-    return Unmatched(missing=list(map(dotted, missing)), unexpected=list(map(dotted, unexpected)))
 
 
 def _merge_findings(reports: list[RankReport]) -> Findings:

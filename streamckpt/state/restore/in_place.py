@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +18,14 @@ from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
 from streamckpt.state.restore.layout_change import find_layout_change
 from streamckpt.state.restore.ledger import Ledger
+from streamckpt.state.restore.offers import Offers
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import SavedTree
 from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.restore.targets import Targets
 from streamckpt.state.snapshot import staging
 from streamckpt.state.values import randomness
+from streamckpt.state.values.known_classes import KnownClasses
 
 
 class InPlaceRestore:
@@ -43,10 +47,14 @@ class InPlaceRestore:
         options: RestoreOptions,
         *,
         resuming: bool,
+        offers: Offers | None = None,
     ) -> None:
         """`rank` is as in `SavedTree`. Only a restore that is `resuming` wants all that was saved, random state too."""
         staging.finish_all()  # A save may still be copying from these tensors.
         self.saved = SavedTree(source, rank, options.rename)
+        offers = offers or Offers()
+        if offers.is_trial:
+            options = dataclasses.replace(options, within=offers.paths)
         self.options = options
         self.ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=False)
         self.targets = Targets(source, self.ledger, cast=options.cast)
@@ -60,9 +68,11 @@ class InPlaceRestore:
         state = with_engine_parts(state, None if resuming else root.children)
         self.index = StateIndex(state, options.layouts, root.path_of_key)
         change = find_layout_change(self.saved, self.index)
-        binding = Binding(self.saved, self.index, options, self.ledger, self.targets, change)
+        classes = KnownClasses()
+        classes.add([dict(state), *(view.items for view in self.index.views())])
+        binding = Binding(self.saved, self.index, options, self.ledger, self.targets, change, classes, offers)
         self._load_objects = Binder(binding).bind_mapping((), root, state, wants_all=resuming)
-        if resuming:
+        if resuming and not offers.is_trial:
             self._bind_random_state()
             self.position = bind_position(binding)
         self.targets.allocate(self.index.all_parameters())
@@ -90,12 +100,20 @@ class InPlaceRestore:
             if self.targets.is_written(shards):
                 findings.tied_to_excluded.append(path)
 
-    def carry_out(self, ranks: Ranks, call: str) -> None:
-        """Collective. Reads the tensors, and then loads the objects. If it fails, the state is marked half restored."""
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        """A block after whose failure the state is marked as half restored."""
         only = self.options.only.patterns
         exclude = self.options.exclude.patterns
-        selection = (only, exclude) if only or exclude else None
-        with changing(self.ledger.touched, selection):
+        return changing(self.ledger.touched, (only, exclude) if only or exclude else None)
+
+    def try_out(self, ranks: Ranks, call: str) -> None:
+        """Collective. Carries out a trial, which reads into new tensors, and in which no object's error is raised."""
+        ranks.agree(call, self.targets.fill)
+        ranks.agree(call, self._apply)
+
+    def carry_out(self, ranks: Ranks, call: str) -> None:
+        """Collective. Reads the tensors, and then loads the objects. If it fails, the state is marked half restored."""
+        with self.changing():
             ranks.agree(call, self.targets.fill)
             # These are two collectives, since a load_state_dict may use its own, and would hang if a rank had failed.
             self.is_applying = True

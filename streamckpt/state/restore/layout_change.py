@@ -8,9 +8,10 @@ from typing import NamedTuple
 from streamckpt.base.errors import CheckpointError
 from streamckpt.format.boxes import Box
 from streamckpt.format.entries import Tensor
+from streamckpt.state.adapters.parameter_state import member_part
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
-from streamckpt.state.snapshot.capture import member_part
+from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
 
 
@@ -48,6 +49,17 @@ def find_layout_change(saved: SavedTree, index: StateIndex) -> LayoutChange:
                     compared.add(geometry)
                     has_other_shards = is_cut_anew(saved, node, shards)
     return LayoutChange(has_other_layers, has_other_shards)
+
+
+def is_about_a_shard(saved: SavedTree, node: SavedNode, copy: SavedCopy) -> bool:
+    """Whether a rank's own tensor differs from the other ranks', and has the shape of a shard that was saved."""
+    entry = copy.entry
+    if not isinstance(entry, Tensor) or entry.shared or entry.role or not entry.shape:
+        return False
+    if len(node.entries) == 1 and not saved.source.holders_differ(copy.number):
+        return False
+    divided = (shards for shards in saved.catalog.shardings if len(shards) > 1)
+    return any(shard.box.size == entry.shape for shards in divided for shard in shards)
 
 
 def is_cut_anew(saved: SavedTree, node: SavedNode, live: LocalShards) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from streamckpt.base.checks import check_choice
-from streamckpt.format.names import EntryPath, Patterns
+from streamckpt.format.names import EntryPath, Patterns, lies_in
 from streamckpt.state.live.index import Layouts, check_layouts
 from streamckpt.state.restore.saved_tree import Rename, check_rename
 
@@ -27,6 +27,8 @@ class RestoreOptions:
     # Not an argument: whether the source is a module's own state dict. Its extra state then goes to the module as it
     # is, the module's load hooks run even if nothing matches, and non-persistent buffers are not reported.
     is_state_dict: bool = False
+    # Not an argument: the only entries to restore, in a trial.
+    within: frozenset[EntryPath] | None = None
 
     def __post_init__(self) -> None:
         check_choice("on_resize", self.on_resize, OnResize)
@@ -36,5 +38,7 @@ class RestoreOptions:
     def selects(self, path: EntryPath) -> bool:
         """Whether `only` and `exclude` leave the entry at `path` in."""
         if self.exclude.match(path):
+            return False
+        if self.within is not None and not lies_in(path, self.within):
             return False
         return not self.only or self.only.match(path)

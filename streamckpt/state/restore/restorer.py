@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streamckpt.base.checks import ChosenStep
@@ -15,21 +16,26 @@ from streamckpt.engine.run.choosing import find_commit
 from streamckpt.format.entries import Omitted
 from streamckpt.format.names import EntryPath, dotted
 from streamckpt.format.records import MetaHead
-from streamckpt.state.collective.ranks import Ranks
+from streamckpt.state.collective.ranks import Ranks, union
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore import diagnostics
+from streamckpt.state.restore.attached import read_attached
 from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
-from streamckpt.state.restore.fit_check import RankReport, check_fit
+from streamckpt.state.restore.fit_check import Fit, RankReport
 from streamckpt.state.restore.in_place import InPlaceRestore
 from streamckpt.state.restore.layout_change import LayoutChange
 from streamckpt.state.restore.ledger import Ledger
+from streamckpt.state.restore.offers import Offers
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import SavedTree
 from streamckpt.state.restore.snapshot_source import SnapshotSource
 from streamckpt.state.restore.source import CheckpointSource
 from streamckpt.state.restore.targets import NewDtype, Targets
+from streamckpt.state.values.known_classes import KnownClasses
+
+_MOST_PROBLEMS_SHOWN = 10
 
 
 class RestoreOutcome(NamedTuple):
@@ -39,6 +45,8 @@ class RestoreOutcome(NamedTuple):
     state: Any
     missing: list[str]  # This and the next are as in `Unmatched`.
     unexpected: list[str]
+    unsaved_buffers: Sequence[str] = ()  # As in `Unmatched`.
+    attached: Mapping[str, Any] = {}  # A resume does not read these.
     position: DataPosition | None = None
     stored: frozenset[EntryPath] = frozenset()  # The names that the checkpoint holds values for.
     from_memory: float = 0.0  # The share of this rank's bytes that did not come from storage.
@@ -100,6 +108,7 @@ class Restorer:
         self._options = options
         self._resuming = resuming
         self._restore: InPlaceRestore | None = None
+        self._attached: dict[str, Any] = {}
 
     @property
     def has_begun_applying(self) -> bool:
@@ -118,11 +127,13 @@ class Restorer:
         return outcome._replace(from_memory=1.0, is_snapshot=True)
 
     def _run(self, prepare: Callable[[], PreparedRestore]) -> tuple[CheckpointSource, RestoreOutcome]:
-        prepared, reports = self._ranks.agree_and_gather(
-            self._call, work=prepare, report_of=lambda own: RankReport.of(own.restore), kind=RankReport
-        )
-        source, restore = prepared
-        unmatched = check_fit(restore, reports, source.head.world_size)
+        (source, restore), fit = self._bind_on_all_ranks(prepare)
+        misfits = fit.misfits_to_offer()
+        fit.require(but_for=misfits)
+        if misfits:
+            del restore, fit  # They hold the new tensors of a plan that is void.
+            restore, fit = self._bind_after_trial(source, Offers(misfits))
+        unmatched = fit.conclude()
 
         self._restore = restore
         self.has_begun_writing = True
@@ -135,10 +146,37 @@ class Restorer:
             head=source.head,
             state=self._state,
             missing=unmatched.missing,
+            unsaved_buffers=unmatched.unsaved_buffers,
+            attached=self._attached,
             unexpected=unmatched.unexpected,
             position=restore.position,
             stored=frozenset(stored),
         )
+
+    def _bind_on_all_ranks(self, prepare: Callable[[], PreparedRestore]) -> tuple[PreparedRestore, Fit]:
+        prepared, reports = self._ranks.agree_and_gather(
+            self._call, work=prepare, report_of=lambda own: RankReport.of(own.restore), kind=RankReport
+        )
+        return prepared, Fit(prepared.restore, reports, prepared.source.head.world_size)
+
+    def _bind_after_trial(self, source: CheckpointSource, offers: Offers) -> tuple[InPlaceRestore, Fit]:
+        """Collective. Lets the objects adapt to what does not fit, binds them anew, and raises unless all fits then."""
+        ranks = self._ranks
+        trial, is_impossible = ranks.agree_and_gather(
+            self._call, lambda: self._bind(source, offers).restore, lambda own: bool(own.ledger.mismatches), bool
+        )
+        if not any(is_impossible):
+            trial.try_out(ranks, self._call)
+        offers.is_trial = False
+        outcomes = ranks.gather(self._call, lambda: (offers.has_changed, offers.complaints), tuple[bool, list[str]])
+        has_changed = any(has_changed for has_changed, _ in outcomes)
+        self.has_begun_writing = has_changed
+
+        with trial.changing() if has_changed else contextlib.nullcontext():
+            del trial
+            (_, restore), fit = self._bind_on_all_ranks(lambda: self._bind(source, offers))
+            fit.require(has_changed=has_changed, notes=union(complaints for _, complaints in outcomes))
+        return restore, fit
 
     def prepare(self, location: CheckpointLocation, *nearer: ChunkSource) -> PreparedRestore:
         """All that this rank does before the first byte of a tensor is read. It involves no other rank."""
@@ -150,14 +188,16 @@ class Restorer:
                 f"{source.name} is not the checkpoint that rank 0 found there.",
                 remedy="Give all ranks the same run, on storage that they share.",
             )
+        if not self._resuming:
+            self._attached = read_attached(source)
         return self._bind(source)
 
-    def _bind(self, source: CheckpointSource) -> PreparedRestore:
+    def _bind(self, source: CheckpointSource, offers: Offers | None = None) -> PreparedRestore:
         rank = self._ranks.rank if source.head.world_size == self._ranks.size else None
-        restore = InPlaceRestore(source, rank, self._state, self._options, resuming=self._resuming)
+        restore = InPlaceRestore(source, rank, self._state, self._options, resuming=self._resuming, offers=offers)
 
         not_replaced = sorted(self.overwritten - restore.targets.overwritten)
-        if not_replaced:
+        if not_replaced and offers is None:
             raise StateMismatchError(
                 f"{diagnostics.list_names(not_replaced)} may now hold values of the damaged checkpoint, and "
                 f"{source.name} has none to replace them.",
@@ -168,14 +208,21 @@ class Restorer:
 
 
 def restore_without_state(
-    source: CheckpointSource, options: RestoreOptions, new_dtype: NewDtype | None = None
+    source: CheckpointSource, options: RestoreOptions, new_dtype: NewDtype | None = None, *, is_plain: bool = False
 ) -> RestoreOutcome:
-    """Reads the whole state as full CPU tensors and plain values. It involves no live object and no other rank."""
+    """Reads the whole state as full CPU tensors and plain values. It involves no live object and no other rank.
+
+    A typed value has its class if that is on torch's allow-list, unless the result `is_plain`.
+    """
     saved = SavedTree(source, None, options.rename)
     ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=True)
     targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype)
-    binder = Binder(Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange()))
-    build_state = binder.bind_without_state()
+    classes = KnownClasses(uses_allow_list=not is_plain)
+    binding = Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange(), classes, Offers())
+    build_state = Binder(binding).bind_without_state()
+    if ledger.mismatches:
+        problems = "\n".join(map(diagnostics.explain_mismatch, ledger.mismatches[:_MOST_PROBLEMS_SHOWN]))
+        raise StateMismatchError(f"{source.name} does not fit the classes on torch's allow-list.", remedy=problems)
     targets.allocate()
 
     diagnostics.check_only(saved, options.only)

@@ -19,6 +19,7 @@ _GROUP_KEY = re.compile(r"#[0-9]{1,9}")  # A group's number, as `encode_key` wri
 class SavedSlot(NamedTuple):
     """One parameter of a saved optimizer. Its state, such as `exp_avg`, lies below its node."""
 
+    optimizer: SavedNode
     node: SavedNode
     slot: Slot
     holders: AllowedHolders  # The ranks that saved it, whose settings apply. None if the restoring rank is one.
@@ -27,6 +28,11 @@ class SavedSlot(NamedTuple):
     def is_own(self) -> bool:
         """Whether the restoring rank saved it itself."""
         return self.holders is None
+
+    @property
+    def name(self) -> EntryPath:
+        """The parameter's name, which is its path below the optimizer's `state`."""
+        return self.node.path[len(self.optimizer.path) + 1 :]
 
     def state_keys(self) -> list[str]:
         """The keys of its state. A rank that saved the parameter itself takes only those that it had then."""
@@ -54,12 +60,12 @@ def slots_of(saved: SavedTree, optimizer: SavedNode) -> dict[EntryPath, SavedSlo
         candidates = [entry for entry in saved.entries_of(node) if isinstance(entry, Slot)]
         own = [slot for slot in candidates if saved.rank is not None and saved.catalog.holds(slot, saved.rank)]
         if own:
-            slots[name] = SavedSlot(node, own[0], None)
+            slots[name] = SavedSlot(optimizer, node, own[0], None)
             continue
         slot = max(candidates, key=lambda candidate: candidate.keys is not None)  # One that has state, if any has.
         if slot.ranks not in holders_by_rank_set:
             holders_by_rank_set[slot.ranks] = frozenset(saved.catalog.holders(slot))
-        slots[name] = SavedSlot(node, slot, holders_by_rank_set[slot.ranks])
+        slots[name] = SavedSlot(optimizer, node, slot, holders_by_rank_set[slot.ranks])
     return slots
 
 
@@ -90,20 +96,18 @@ def _in_layer_order(keys: list[str]) -> list[str]:
     return [highest_first[stems[key]].pop() if key in stems else key for key in keys]
 
 
-def split_by_settings(saved: SavedTree, optimizer: SavedNode, slots: list[SavedSlot]) -> list[list[SavedSlot]]:
+def split_by_settings(saved: SavedTree, slots: list[SavedSlot]) -> list[list[SavedSlot]]:
     """Splits `slots` into lists whose members were saved with equal settings, such as the learning rate."""
-    origins = dict.fromkeys((saved_slot.slot.settings, saved_slot.holders) for saved_slot in slots)
-    if not origins:
-        return []
-    if len(origins) == 1:
+    origins = [(saved_slot.optimizer, saved_slot.slot.settings, saved_slot.holders) for saved_slot in slots]
+    if len(set(origins)) == 1:
         return [slots]
-    signatures: dict[tuple[int, AllowedHolders], Hashable] = {}
-    for number, holders in origins:
+    signatures: dict[tuple[SavedNode, int, AllowedHolders], Hashable] = {}
+    for optimizer, number, holders in set(origins):
         settings = optimizer.find((GROUPS, encode_key(number)))
-        signatures[number, holders] = None if settings is None else saved.signature(settings, holders)
+        signatures[optimizer, number, holders] = None if settings is None else saved.signature(settings, holders)
     by_signature: dict[Hashable, list[SavedSlot]] = {}
-    for saved_slot in slots:
-        by_signature.setdefault(signatures[saved_slot.slot.settings, saved_slot.holders], []).append(saved_slot)
+    for saved_slot, origin in zip(slots, origins, strict=True):
+        by_signature.setdefault(signatures[origin], []).append(saved_slot)
     return list(by_signature.values())
 
 
@@ -128,7 +132,7 @@ def plain_groups(saved: SavedTree, optimizer: SavedNode) -> list[PlainGroup]:
         in_group = [saved_slot for saved_slot in slots if saved_slot.slot.group == number]
         if not in_group:
             groups.append(PlainGroup(number, None, []))
-        for members in split_by_settings(saved, optimizer, in_group):
+        for members in split_by_settings(saved, in_group):
             groups.append(PlainGroup(members[0].slot.settings, members[0].holders, members))
 
     if len(groups) > len(group_numbers):

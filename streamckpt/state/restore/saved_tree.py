@@ -211,6 +211,8 @@ class SavedTree:
             return False
         for below in node.walk():
             for entry in self.entries_of(below):
+                if isinstance(entry, Link):
+                    entry = self._linked_copy(entry, None).entry
                 if isinstance(entry, Module | Optimizer) or (isinstance(entry, Tensor) and entry.shared):
                     return False
         return True

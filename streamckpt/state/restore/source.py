@@ -14,6 +14,7 @@ from streamckpt.engine.read.requests import ReadRequest, Receiver
 from streamckpt.engine.read.whole_tensors import WholeTensor, hash_tensors
 from streamckpt.engine.run.metadata_io import naming_file
 from streamckpt.format.entries import Catalog, Entry, Tensor
+from streamckpt.format.typed import Reviver, in_plain_form
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
@@ -39,8 +40,8 @@ class RestoreSource(Protocol):
     name: str  # For messages.
     catalog: Catalog
 
-    def value(self, copy: SavedCopy) -> Any:
-        """The plain value of a `Value` entry."""
+    def value(self, copy: SavedCopy, revive: Reviver = in_plain_form) -> Any:
+        """The plain value of a `Value` entry. `revive` makes the typed values in it."""
 
     def holders_differ(self, number: int) -> bool:
         """Whether the ranks that hold an entry saved different things for it."""
@@ -84,12 +85,12 @@ class CheckpointSource:
     def planned_bytes(self) -> int:
         return sum(chunk_range.raw_bytes for chunk_range in self.ranges)
 
-    def value(self, copy: SavedCopy) -> Any:
+    def value(self, copy: SavedCopy, revive: Reviver = in_plain_form) -> Any:
         reader = self._reader
         # Most values are in meta.json, and need no trip to another thread.
         text = reader.meta.values.get(copy.number) or self._runtime.run(reader.value(copy.number, copy.holder))
         with naming_file(reader.storage, reader.folder):
-            return VALUE_CODEC.loads(text)
+            return VALUE_CODEC.loads(text, revive)
 
     def holders_differ(self, number: int) -> bool:
         return number in self._differing

@@ -23,11 +23,13 @@ from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.plan import Destination, RestorePlan
 from streamckpt.state.restore.source import RestoreSource, SavedCopy
 from streamckpt.state.snapshot.recorder import REPLICATED_FROM
-from streamckpt.state.tensors.bits import DTYPES, can_share
+from streamckpt.state.tensors.annotated import annotated_like, is_annotated
+from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.sampling import fingerprint
 from streamckpt.state.tensors.shards import LocalShards, PlacedTensor, is_dtensor, local_shards
+from streamckpt.state.tensors.subclasses import forget_derived_values
 
 # Gives the dtype for a saved tensor that has no live counterpart.
 NewDtype = Callable[[Tensor], str]
@@ -39,6 +41,7 @@ class _Filled(NamedTuple):
     path: EntryPath
     copy: SavedCopy
     shards: LocalShards
+    tensor: Any
 
 
 @dataclass
@@ -155,7 +158,8 @@ class Targets:
                 not_in_place.setdefault(_stored_identity(argument.copy), []).append(argument)
 
         to_create = [arguments[0] for identity, arguments in not_in_place.items() if identity not in self._results]
-        _require_host_memory(to_create)
+        on_host = [argument for argument in to_create if argument.device.type == "cpu" and not argument.shards]
+        require_host_memory(sum(argument.copy.tensor.nbytes for argument in on_host))
         templates = _dtensors_by_shape([*parameters, *(argument.live for argument in self._arguments)])
         for argument in to_create:
             with naming_entry(argument.path):
@@ -190,7 +194,8 @@ class Targets:
         """A new tensor for `argument`, or None if nothing shows how to shard it, which is noted."""
         entry = argument.copy.tensor
         if argument.shards is not None and isinstance(argument.live, torch.Tensor):
-            return torch.zeros_like(argument.live)
+            blank = torch.zeros_like(argument.live)
+            return annotated_like(blank, argument.live) if is_annotated(argument.live) else blank
 
         if templates and argument.shards is None and entry.scope == "sharded":
             # Such as the moments of an optimizer that has not stepped. They are sharded like a DTensor of their shape.
@@ -215,7 +220,7 @@ class Targets:
         identity = shards.identity()
         if identity in self._filled:
             return
-        self._filled[identity] = _Filled(path, copy, shards)
+        self._filled[identity] = _Filled(path, copy, shards, tensor)
         for box, view in zip(shards.boxes, shards.views, strict=True):
             destination = Destination(path, box, copy.tensor.dtype, shards.dtype)
             self.plan.requests.append(ReadRequest(copy.number, copy.holder, box, len(self.plan.destinations)))
@@ -231,6 +236,9 @@ class Targets:
         self._writer.fill_from(self._source)
         # Autograd and caches cannot see a write that went through NumPy.
         torch.autograd.graph.increment_version([filled.shards.local for filled in self._filled.values()])
+        for filled in self._filled.values():
+            if type(filled.tensor) not in ORDINARY_TYPES:
+                forget_derived_values(filled.tensor)
 
     @contextlib.contextmanager
     def guarding_lent_tensors(self) -> Iterator[None]:
@@ -256,10 +264,8 @@ def _fingerprints(argument: _Argument) -> list[str]:
     return [fingerprint(view) for view in argument.shards.views]
 
 
-def _require_host_memory(to_create: list[_Argument]) -> None:
-    """Raises if the new full tensors would not fit in the host's memory."""
-    on_host = [argument for argument in to_create if argument.device.type == "cpu" and not argument.shards]
-    need = sum(argument.copy.tensor.nbytes for argument in on_host)
+def require_host_memory(need: int) -> None:
+    """Raises if new full tensors of so many bytes would not fit in the host's memory."""
     if need > REPLICATED_FROM:  # Less than that is not worth a check.
         free = memory.headroom()
         remedy = "Restore into live tensors, or choose entries with only=[...]."

@@ -6,24 +6,21 @@ calls, and skips the matching of patterns where there are none.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 
 from streamckpt.base.errors import CheckpointError, UnsupportedValueError
-from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Slot
-from streamckpt.format.names import RANDOM_STATE_KEY, EntryPath, encode_key, show_path
+from streamckpt.format.entries import Container, Module, Omitted
+from streamckpt.format.names import ATTACHED_KEY, RANDOM_STATE_KEY, EntryPath, encode_key, show_path
+from streamckpt.format.typed import TENSOR
 from streamckpt.format.values import MAX_DEPTH
-from streamckpt.state.adapters.module import ModuleView, ParameterMember, PretrainedConfigs
+from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
 from streamckpt.state.adapters.optimizer import (
-    GROUPS,
     OTHER_STATE,
     PARAMS,
-    STATE,
     WRAPPED,
     OptimizerView,
     inner_optimizers_to_save,
@@ -31,16 +28,21 @@ from streamckpt.state.adapters.optimizer import (
 from streamckpt.state.live import loaders
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import refuse_half_restored
-from streamckpt.state.live.index import OptimizedTensor, StateIndex, modules_in, naming_entry
+from streamckpt.state.live.index import StateIndex, modules_in, naming_entry
 from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.device_scalars import state_without_waiting
+from streamckpt.state.snapshot.optimizer_walker import OptimizerWalker
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.position import record_loader, record_position
 from streamckpt.state.snapshot.recorder import CaptureContext, CapturedState, EntryRecorder
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
+from streamckpt.state.tensors.composite import is_cut, split_composite
 from streamckpt.state.tensors.placement import devices_used
-from streamckpt.state.tensors.shards import PlacedTensor, is_dense, local_shards
-from streamckpt.state.values import randomness
-from streamckpt.state.values.containers import is_stateful, split_container
+from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor
+from streamckpt.state.tensors.subclasses import local_tensor_of
+from streamckpt.state.values import randomness, typed
+from streamckpt.state.values.composite_spec import SPEC_KEY, CompositeSpec
+from streamckpt.state.values.containers import LOCAL_SHARD, SplitContainer, is_stateful, split_container
 from streamckpt.state.values.repetition import RepetitionCheck
 from streamckpt.state.values.value_types import VALUE_CODEC
 
@@ -51,28 +53,11 @@ def capture(
     """Describes this rank's state, its global random state and its position in the data. It copies no large tensor."""
     index = StateIndex(state, options.layouts, reader=reader)
     walker = StateWalker(index, options)
-    walker.children((), state, CaptureContext())
+    walker.walk(state)
     index.check_layouts_used()
     devices = devices_used(index.all_parameters(), walker.recorder.local_tensors())
     walker.record_globals(devices, position)
     return walker.finish()._replace(devices=tuple(devices))
-
-
-def is_shaped_like_parameter(key: object, value: object, parameter: torch.Tensor) -> bool:
-    """Whether an item of an optimizer's state has one element for each of its parameter's, and so is sharded alike.
-
-    A step count is never taken for such an item, though it has the shape of a parameter with no dimensions.
-    """
-    return key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape
-
-
-def member_part(member: ParameterMember, tensor: torch.Tensor) -> torch.Tensor | PlacedTensor:
-    """The part of `tensor` that belongs to `member`. The tensor is a parameter, or state that is shaped like one."""
-    if member.layout is None:
-        return tensor
-    if member.span is not None:
-        tensor = tensor.detach()[member.span]
-    return PlacedTensor(tensor, member.layout, member.declared_ranks)
 
 
 class StateWalker:
@@ -84,7 +69,7 @@ class StateWalker:
     Attributes:
         index: The modules, parameters and optimizers of the state.
         options: What is saved, and how.
-        has_patterns: Whether there is any `exclude` or `per_rank` pattern to match.
+        has_patterns: Whether there is any `exclude` or `per_rank` pattern to match, or any path to look out for.
         recorder: Where tensors and plain values go.
         entries: The recorder's own list. The walk appends the entries that have no data, such as containers, directly.
     """
@@ -92,10 +77,20 @@ class StateWalker:
     def __init__(self, index: StateIndex, options: CaptureOptions, recorder: EntryRecorder | None = None) -> None:
         self.index = index
         self.options = options
-        self.has_patterns = bool(options.exclude or options.per_rank)
-        self.recorder = recorder or EntryRecorder(index)
+        self.has_patterns = bool(options.exclude or options.per_rank or options.own or options.only_where_held)
+        self.recorder = recorder or EntryRecorder(index, options.own)
         self.entries = self.recorder.entries
         self._repetition = RepetitionCheck()
+
+    def walk(self, state: Mapping[Any, Any]) -> None:
+        """Records a whole state, and what is attached to it."""
+        self.children((), state, CaptureContext())
+        for name, attachment in self.options.attached.items():
+            path = (ATTACHED_KEY, encode_key(name))
+            if isinstance(attachment, bytes):
+                self.recorder.add_encoded(path, attachment, CaptureContext())
+            else:
+                self._walk_container(path, SplitContainer("dict", attachment), CaptureContext(replicated=True))
 
     def visit(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         """Records `value` and all that is inside it, unless it is excluded."""
@@ -104,28 +99,23 @@ class StateWalker:
                 return
             if self.options.per_rank.match(path):
                 context = context._replace(rank_bound=True)
+            if is_dtensor(value) and self._walk_irregular(path, value, context):
+                return
         try:
             if len(path) > MAX_DEPTH:
                 raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
             refuse_half_restored(path, (value,))
             if is_dense(value):
                 self.recorder.add_tensor(path, value, context)
+            elif has_inner_entries(value):
+                self.walk_composite(path, value, context)
             elif is_stateful(value):
                 self._walk_stateful(path, value, CaptureContext(rank_bound=context.rank_bound, stateful=True))
             elif isinstance(value, torch.nn.Parameter) and not context.role:
                 raise UnsupportedValueError("a sparse or quantized parameter can only be stored in a module")
             elif container := split_container(value):
                 self._repetition.check(value)
-                self.entries.append(
-                    Container(
-                        path=path,
-                        type=container.type,
-                        keys=self.keys(path, container.items),
-                        detail=container.detail,
-                        stateful=context.stateful,
-                    )
-                )
-                self.children(path, container.items, context._replace(stateful=False))
+                self._walk_container(path, container, context)
             elif type(value) in randomness.GENERATOR_TYPES:
                 self.recorder.add_value(path, value, context._replace(role="random"))
             else:
@@ -159,6 +149,44 @@ class StateWalker:
     def finish(self) -> CapturedState:
         """Ends the walk, and returns what it has found."""
         return self.recorder.finish()
+
+    def _walk_container(self, path: EntryPath, container: SplitContainer, context: CaptureContext) -> None:
+        self.entries.append(
+            Container(
+                path=path,
+                type=container.type,
+                keys=self.keys(path, container.items),
+                detail=container.detail,
+                class_name=container.class_name,
+                stateful=context.stateful,
+            )
+        )
+        self.children(path, container.items, context._replace(stateful=False))
+
+    def walk_composite(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
+        """Records a tensor subclass as its inner tensors."""
+        composite = split_composite(value, self.index.layout(path, value))
+        spec = CompositeSpec(shape=composite.outer.shape, is_cut=is_cut(composite.outer), context=composite.context)
+        items = {**composite.inner, SPEC_KEY: spec}
+        class_name = typed.name_of(type(composite.local))
+        entry = Container(path=path, type=TENSOR, keys=tuple(items), class_name=class_name, stateful=context.stateful)
+        self.entries.append(entry)
+        # Where a rank has a part, an inner tensor that has no layout may be about that part alone. Nothing is deferred,
+        # since a change to the outer tensor would not be seen on the inner ones.
+        is_replicated = context.replicated and not spec["is_cut"]
+        inner_context = context._replace(stateful=False, replicated=is_replicated, deferred=False)
+        self.children(path, composite.inner, inner_context)
+        self.recorder.add_value((*path, SPEC_KEY), spec, inner_context)
+
+    def _walk_irregular(self, path: EntryPath, dtensor: Any, context: CaptureContext) -> bool:
+        """Records a DTensor whose local parts are of different classes on different ranks. False if it is no such."""
+        local = local_tensor_of(dtensor)
+        if path in self.options.own:
+            self._walk_container(
+                path, SplitContainer(LOCAL_SHARD, {LOCAL_SHARD: local}), context._replace(rank_bound=True)
+            )
+            return True
+        return path in self.options.only_where_held and not local.numel()
 
     def _walk_stateful(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         """Records an object that has a `state_dict()`."""
@@ -208,7 +236,8 @@ class StateWalker:
             module_path = (*path, *name)
             if not self.options.exclude.match(module_path):
                 is_root = not name
-                self.entries.append(Module(path=module_path, stateful=is_root, **config._asdict()))
+                versions = tuple(pair for view in views for pair in view.tree.versions()) if is_root else None
+                self.entries.append(Module(path=module_path, stateful=is_root, versions=versions, **config._asdict()))
 
     def _walk_module_items(self, path: EntryPath, views: list[ModuleView], *, rank_bound: bool) -> None:
         """Records the parameters, buffers and extra state of a module. `Parts` has several views, one for each part."""
@@ -224,7 +253,10 @@ class StateWalker:
 
                 item_path = (*path, *name)
                 role = view.roles.get(name, "buffer")  # Extra state counts as a buffer too.
-                if self.options.trainable_only and role == "frozen" and item_path not in self.options.trained:
+                is_left_out = self.options.trainable_only and role == "frozen"
+                if is_left_out and (*path, *view.origins.get(name, name)) in self.options.trained:
+                    is_left_out = False
+                if is_left_out or (type(value) not in ORDINARY_TYPES and torch.nn.parameter.is_lazy(value)):
                     self.entries.append(Omitted(path=item_path))
                 else:
                     replicated = role != "buffer"  # Unlike a parameter, a buffer may differ between ranks.
@@ -242,108 +274,3 @@ def _refuse_reserved_keys(state_dict: object, *, is_wrapper: bool, is_optimizer:
         for key in reserved:
             if key in state_dict:
                 raise UnsupportedValueError(f"its state_dict() has the key {key!r}, which is reserved in an optimizer")
-
-
-class OptimizerWalker:
-    """Records one optimizer, or the several in a `Parts` as if they were one.
-
-    Each parameter gets a slot under its name in the model, and its state lies below that slot.
-    """
-
-    def __init__(self, walker: StateWalker, path: EntryPath, context: CaptureContext) -> None:
-        self._walker = walker
-        self._path = path
-        self._context = context
-        self._seen_members: set[EntryPath] = set()
-        # A parameter that no module names, such as an fp32 copy or a parameter of the loss, is stored below the
-        # optimizer, since nothing else might store it. In a state with no module, only a wrapped optimizer does that.
-        is_wrapped = WRAPPED in path[-2:-1]  # The path of an optimizer inside a wrapper ends in (WRAPPED, its name).
-        self._stores_unnamed_parameters = walker.index.has_modules or is_wrapped
-
-    def walk(self, views: list[OptimizerView]) -> None:
-        """Records the optimizer's entry, each view's slots and groups, and then the rest of its state dict."""
-        walker = self._walker
-        path = self._path
-        extras = views[0].extras
-        walker.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=walker.keys(path, extras)))
-
-        first_group = 0  # Each view's groups are numbered from where those of the view before ended.
-        for view, tensors in zip(views, self.tensors_of(views), strict=True):
-            refuse_half_restored(path, (view.optimizer,))
-            self.walk_parameters(view, tensors, first_group)
-            groups = dict(enumerate(view.settings, start=first_group))
-            walker.children((*path, GROUPS), groups, self._context)
-            first_group += len(view.settings)
-        walker.children(path, extras, self._context)
-
-    def tensors_of(self, views: list[OptimizerView]) -> list[list[OptimizedTensor]]:
-        return self._walker.index.optimized(views)
-
-    def walk_parameters(self, view: OptimizerView, tensors: list[OptimizedTensor], first_group: int) -> None:
-        """Records a slot for each named parameter that `tensors` stand for. A flat tensor stands for several."""
-        recorder = self._walker.recorder
-        overlap = self._walker.options.overlap
-        changes_only_in_step = view.changes_only_in_step()
-        defers_state = changes_only_in_step and overlap != "none"
-        defers_parameters = changes_only_in_step and overlap == "all"
-        parameter_context = self._context._replace(replicated=True, deferred=False)
-        state_context = self._context._replace(replicated=True, deferred=defers_state)
-
-        for parameter, is_named, members in tensors:
-            if not is_named and self._stores_unnamed_parameters:
-                first_member, _ = members[0]  # An unnamed tensor has only this member.
-                self._walker.visit((*self._path, PARAMS, *first_member.path), parameter.tensor, parameter_context)
-            if not parameter.local:  # Another rank keeps its state.
-                continue
-            for member, position in members:
-                if member.path in self._seen_members:
-                    raise UnsupportedValueError(f"it holds {show_path(member.path)} more than once")
-                self._seen_members.add(member.path)
-
-                shards = recorder.parameter_shards.get(id(parameter.tensor))
-                if shards is None:
-                    shards = local_shards(member_part(member, parameter.tensor))
-                if defers_parameters:
-                    recorder.defer_parameter(shards)
-                if member.layout and not shards.boxes and math.prod(shards.shape) > 0:
-                    # This rank holds none of the parameter, and records no slot: under some wrappers it has a step
-                    # count for it, and under others no state at all.
-                    continue
-
-                slot = Slot(
-                    path=(*self._path, STATE, *member.path),
-                    position=position,
-                    group=parameter.group,
-                    settings=first_group + parameter.group,
-                    dtype=shards.dtype,
-                    shape=shards.shape,
-                    device=shards.device,
-                )
-                self._walk_slot(slot, member, parameter.tensor, view.state.get(parameter.key), state_context)
-
-    def _walk_slot(
-        self,
-        slot: Slot,
-        member: ParameterMember,
-        parameter: torch.Tensor,
-        state: dict[Any, Any] | None,
-        context: CaptureContext,
-    ) -> None:
-        """Records a slot and its member's share of `state`, which is None if the parameter has no state yet."""
-        walker = self._walker
-        if walker.has_patterns:
-            if walker.options.exclude.match(slot.path):
-                return
-            if walker.options.per_rank.match(member.path):  # A parameter that is per rank has per-rank state too.
-                context = context._replace(rank_bound=True)
-        if state is None:
-            walker.entries.append(slot)
-            return
-
-        walker.entries.append(replace(slot, keys=walker.keys(slot.path, state)))
-        for key, value in state.items():
-            if (member.layout or member.span) and is_shaped_like_parameter(key, value, parameter):
-                value = member_part(member, value)
-            elif member.span and isinstance(value, torch.Tensor):
-                value = value.clone()  # Or the members, which share one step count here, would be stored as tied.
-            walker.visit((*slot.path, encode_key(key, VALUE_CODEC)), value, context)

@@ -2,7 +2,8 @@
 
 Two states with equal outlines are captured as the same entries. An outline is made by the capture's own walk, except
 that the tensors of a module or an optimizer are not visited one by one. It is only made of common things, which are
-plain tensors, DTensors and arrays, outside any framework's own sharding. For all else there is the full capture.
+plain tensors, DTensors, wrapped weights and arrays, outside any framework's own sharding. For all else there is the
+full capture.
 """
 
 from __future__ import annotations
@@ -25,11 +26,14 @@ from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import refuse_half_restored
 from streamckpt.state.live.index import OptimizedTensor, StateIndex, read_parts
 from streamckpt.state.live.reader import StateReader
-from streamckpt.state.snapshot.capture import OptimizerWalker, StateWalker
+from streamckpt.state.snapshot.capture import StateWalker
+from streamckpt.state.snapshot.optimizer_walker import OptimizerWalker
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.recorder import CaptureContext, EntryRecorder
+from streamckpt.state.tensors.annotated import MARK
 from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.shards import local_shards
+from streamckpt.state.tensors.subclasses import wrapped_weight
 
 _ORDINARY_TYPES = frozenset(ORDINARY_TYPES)
 _ATTRIBUTES = operator.attrgetter("dtype", "shape", "device", "requires_grad")
@@ -99,6 +103,9 @@ class OutlineWalker(StateWalker):
         self.found.forget_values_from(self._entries_before_globals)
         self.record_globals(devices, position)
 
+    def walk_composite(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
+        raise NoOutlineError
+
     def read_stateful(self, value: Any) -> tuple[Any, list[OptimizerView]]:
         return read_parts(value, self._reader.read_stateful_ahead)
 
@@ -163,9 +170,11 @@ def outline_tensors(tensors: list[Any]) -> TensorOutline:
     types = list(map(type, distinct))
     facts = [list(map(dict(zip(by_id, itertools.count())).get, ids)), types]
 
+    if any(map(hasattr, distinct, itertools.repeat(MARK))):  # It may say which shards it holds.
+        raise NoOutlineError
     local_tensors = distinct
     if not _ORDINARY_TYPES.issuperset(types):
-        local_tensors, dtensor_facts = _unwrap_dtensors(distinct, types)
+        local_tensors, dtensor_facts = _unwrap(distinct, types)
         facts.append(dtensor_facts)
     try:
         facts.append(list(map(_ATTRIBUTES, local_tensors)))
@@ -186,12 +195,20 @@ def _first_equals(numbers: Iterable[int]) -> list[int]:
     return list(map(positions.setdefault, numbers, itertools.count()))
 
 
-def _unwrap_dtensors(values: list[Any], types: list[type]) -> tuple[list[torch.Tensor], list[Any]]:
-    """Each of `values` or its local tensor, and the facts of those that are DTensors."""
+def _unwrap(values: list[Any], types: list[type]) -> tuple[list[torch.Tensor], list[Any]]:
+    """The plain tensor that each of `values` is or has in it, and the facts of those that are subclasses."""
     examples = dict(zip(types, values, strict=True))
-    if not all(kind in _ORDINARY_TYPES or is_exactly(value, "torch", "DTensor") for kind, value in examples.items()):
-        raise NoOutlineError
-    local_tensors = [value if type(value) in _ORDINARY_TYPES else torch_private.local_tensor(value) for value in values]
-    if not _ORDINARY_TYPES.issuperset(map(type, local_tensors)):
-        raise NoOutlineError
-    return local_tensors, [torch_private.dtensor_facts(value) for value in values if type(value) not in _ORDINARY_TYPES]
+    dtensor_types = {kind for kind, value in examples.items() if is_exactly(value, "torch", "DTensor")}
+    local_tensors = [torch_private.local_tensor(value) if type(value) in dtensor_types else value for value in values]
+    facts: list[Any] = [torch_private.dtensor_facts(value) for value in values if type(value) in dtensor_types]
+    if _ORDINARY_TYPES.issuperset(map(type, local_tensors)):
+        return local_tensors, facts
+
+    for number, local in enumerate(local_tensors):
+        if type(local) not in _ORDINARY_TYPES:
+            weight = wrapped_weight(local) if isinstance(local, torch.Tensor) else None
+            if weight is None or type(weight) not in _ORDINARY_TYPES:
+                raise NoOutlineError
+            facts.append((number, local.requires_grad, isinstance(local, nn.Parameter)))
+            local_tensors[number] = weight
+    return local_tensors, facts

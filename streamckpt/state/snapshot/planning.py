@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from streamckpt.engine.write.plan import SavePlan, make_plan
 from streamckpt.engine.write.world_plan import Boxes, LocalEntry, WorldEntries
 from streamckpt.format.codec.chunk_codec import checksum
 from streamckpt.state.collective.ranks import Ranks
+from streamckpt.state.snapshot.differences import Checksums, find_differences
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.recorder import CapturedState
 
@@ -25,6 +27,7 @@ class _RankSummary(NamedTuple):
 
     schema_checksum: str
     box_table: list[Boxes]
+    checksums: Checksums
 
 
 class _MemoryRequest(NamedTuple):
@@ -34,13 +37,35 @@ class _MemoryRequest(NamedTuple):
     free_by_pool: dict[str, int]
 
 
-def agree_on_plan(ranks: Ranks, call: str, captured: CapturedState) -> SavePlan:
-    """Collective. Exchanges what the ranks hold, and returns this rank's part of the plan that all derive from it.
+def agree_on_plan(
+    ranks: Ranks,
+    call: str,
+    captured: CapturedState,
+    options: CaptureOptions,
+    capture_again: Callable[[], CapturedState],
+) -> tuple[SavePlan, CapturedState]:
+    """Collective. Returns this rank's part of the plan that all derive from what they hold, and the capture it is for.
+
+    If tensors turn out to differ between ranks, that is added to `options`, and the state is captured again.
+    """
+    while True:
+        holdings, checksums = exchange_entries(ranks, call, captured)
+        found = find_differences(holdings, checksums)
+        if found.own <= options.own and found.only_where_held <= options.only_where_held:
+            return make_plan(holdings, ranks.rank), captured
+        options.own |= found.own
+        options.only_where_held |= found.only_where_held
+        captured = ranks.agree(call, capture_again)
+
+
+def exchange_entries(ranks: Ranks, call: str, captured: CapturedState) -> tuple[WorldEntries, list[Checksums]]:
+    """Collective. What all ranks hold, and by rank the checksums of its presumed replicas.
 
     Ranks mostly hold the same entries. So they compare checksums first, and each distinct schema is sent by one rank.
     """
     own_checksum = checksum(msgspec.msgpack.encode(captured.entries))
-    summaries = ranks.gather(call, lambda: _RankSummary(own_checksum, captured.box_table), _RankSummary)
+    own_summary = _RankSummary(own_checksum, captured.box_table, captured.checksums)
+    summaries = ranks.gather(call, lambda: own_summary, _RankSummary)
 
     senders: dict[str, int] = {}  # By a schema's checksum: the lowest rank that has it.
     for rank, summary in enumerate(summaries):
@@ -56,7 +81,7 @@ def agree_on_plan(ranks: Ranks, call: str, captured: CapturedState) -> SavePlan:
     schema_numbers = {schema_checksum: number for number, schema_checksum in enumerate(senders)}
     schema_by_rank = [schema_numbers[summary.schema_checksum] for summary in summaries]
     tables = [summary.box_table for summary in summaries]
-    return make_plan(WorldEntries(schemas, schema_by_rank, tables), ranks.rank)
+    return WorldEntries(schemas, schema_by_rank, tables), [summary.checksums for summary in summaries]
 
 
 def warn_of_unused_patterns(ranks: Ranks, call: str, options: CaptureOptions) -> None:

@@ -20,7 +20,7 @@ from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.capture import capture
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.outline import NoOutlineError, OutlineWalker, TensorOutline, outline_tensors
-from streamckpt.state.snapshot.recorder import CaptureContext, CapturedState, TensorViews
+from streamckpt.state.snapshot.recorder import CapturedState, TensorViews
 
 _NONE = Raw(b"null")
 
@@ -42,6 +42,7 @@ class _Recipe(NamedTuple):
         entries: As in `CapturedState`.
         box_table: As in `CapturedState`.
         devices: As in `CapturedState`.
+        presumed: As in `CapturedState`.
         sources: Where each tensor entry's memory is.
         value_indices: By the index of a plain value among the outline's entries, its index among the capture's.
         nones: The values that the outline does not list, which are the Nones in optimizers' state.
@@ -51,6 +52,7 @@ class _Recipe(NamedTuple):
     entries: list[LocalEntry]
     box_table: list[Boxes]
     devices: tuple[torch.device, ...]
+    presumed: tuple[int, ...]
     sources: list[_Source]
     value_indices: dict[int, int]
     nones: dict[int, Raw]
@@ -72,7 +74,7 @@ class Recapturer:
         recipe = self._recipe
         try:
             walker = OutlineWalker(self._options, reader)
-            walker.children((), state, CaptureContext())
+            walker.walk(state)
             tensors = outline_tensors(walker.found.tensors)
             if recipe is not None and self._facts(walker, tensors, recipe.devices, position) == recipe.facts:
                 return _follow(recipe, walker, tensors)
@@ -103,7 +105,8 @@ class Recapturer:
         # The order of the devices depends on the current one. Asking for that would start an unused accelerator.
         uses_accelerator = any(device.index is not None for device in devices)
         current_device = torch.accelerator.current_device_index() if uses_accelerator else None
-        return [walker.entries, walker.found.facts, tensors.facts, current_device, len(self._options.trained)]
+        learnt = (len(self._options.trained), len(self._options.own), len(self._options.only_where_held))
+        return [walker.entries, walker.found.facts, tensors.facts, current_device, learnt]
 
 
 def _recipe_of(captured: CapturedState, facts: list[Any], walker: OutlineWalker, tensors: TensorOutline) -> _Recipe:
@@ -128,7 +131,16 @@ def _recipe_of(captured: CapturedState, facts: list[Any], walker: OutlineWalker,
     nones = {index: captured.values[index] for index in captured.values.keys() - value_indices.values()}
     if any(value != _NONE or index in captured.scalars for index, value in nones.items()):
         raise NoOutlineError
-    return _Recipe(facts, captured.entries, captured.box_table, captured.devices, sources, value_indices, nones)
+    return _Recipe(
+        facts=facts,
+        entries=captured.entries,
+        box_table=captured.box_table,
+        devices=captured.devices,
+        presumed=captured.presumed,
+        sources=sources,
+        value_indices=value_indices,
+        nones=nones,
+    )
 
 
 def _place_of(tensor: torch.Tensor) -> Hashable:
@@ -157,4 +169,5 @@ def _follow(recipe: _Recipe, walker: OutlineWalker, tensors: TensorOutline) -> C
         values=recipe.nones | {indices[index]: value for index, value in walker.found.values.items()},
         scalars={indices[index]: tensor for index, tensor in walker.found.scalars.items()},
         devices=recipe.devices,
+        presumed=recipe.presumed,
     )

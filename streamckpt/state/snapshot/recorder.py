@@ -6,7 +6,7 @@ tensor are msgspec Structs, which are faster to make than NamedTuples.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,12 +18,14 @@ from streamckpt.format.boxes import Shape
 from streamckpt.format.entries import Entry, Link, Role, Scope, Tensor, Value
 from streamckpt.format.names import EntryPath
 from streamckpt.format.values import MAX_VALUE_BYTES, too_large
+from streamckpt.state.compat import torch_private
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.snapshot.device_scalars import DeviceScalar
-from streamckpt.state.tensors.shards import LocalShards, is_dtensor, local_shards
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
+from streamckpt.state.tensors.shards import LocalShards, local_shards
 from streamckpt.state.values.value_types import VALUE_CODEC
 
-# An unsharded tensor of at least this many bytes is taken to be equal on all ranks, and is stored once.
+# An unsharded tensor of at least this many bytes is stored once, as long as it is equal on all ranks.
 REPLICATED_FROM = 1 << 20
 # A tensor of fewer bytes is never deferred, since copying it costs no more than handing it to another thread.
 DEFERRED_FROM = 64 << 10
@@ -34,7 +36,7 @@ class CaptureContext(NamedTuple):
 
     Attributes:
         role: What the value is to its module, or "random" for random state. Empty for anything else.
-        replicated: Whether an unsharded tensor is equal on all ranks, whatever its size.
+        replicated: Whether an unsharded tensor must be equal on all ranks, whatever its size.
         rank_bound: Whether the value has meaning only on the rank that saves it.
         deferred: Whether a tensor's copy may wait until the next optimizer step.
         stateful: Whether the value is what some object's `state_dict()` returned.
@@ -53,7 +55,7 @@ class TensorViews(Struct):
     Attributes:
         views: One view for each box that this rank holds.
         deferred: Whether the copy may wait until the next optimizer step.
-        wrapper: The DTensor that the views belong to, if any. It counts its changes itself, and they do not.
+        wrapper: The subclass, such as a DTensor, that the views are in. It counts its changes itself, and they do not.
     """
 
     views: list[torch.Tensor]
@@ -72,6 +74,8 @@ class CapturedState(NamedTuple):
         values: The encoded form of each plain value, by its index in `entries`.
         scalars: The plain values that are still on a device, by index in `entries`. `values` has placeholders for them.
         devices: The accelerators whose random states are among the values, in their order.
+        presumed: The indices in `entries` of the tensors that are replicas only if their checksums show that.
+        checksums: The paths and checksums of those, once `differences.with_checksums` has read them.
     """
 
     entries: list[LocalEntry]
@@ -80,6 +84,8 @@ class CapturedState(NamedTuple):
     values: dict[int, Raw]
     scalars: dict[int, torch.Tensor]
     devices: tuple[torch.device, ...] = ()
+    presumed: tuple[int, ...] = ()
+    checksums: tuple[tuple[EntryPath, str], ...] = ()
 
 
 class _TensorUse(Struct):
@@ -102,10 +108,13 @@ class EntryRecorder:
         scalars: As in `CapturedState`.
     """
 
-    def __init__(self, index: StateIndex) -> None:
+    def __init__(self, index: StateIndex, own: Container[EntryPath] = ()) -> None:
+        """`own` is as in `CaptureOptions`."""
         self.entries: list[Entry] = []
         self.parameter_shards: dict[int, LocalShards] = {}
         self._index = index
+        self._own = own
+        self._presumed: set[int] = set()  # By index in `entries`.
         self.values: dict[int, Raw] = {}
         self._value_bytes = 0
         self.scalars: dict[int, torch.Tensor] = {}
@@ -115,16 +124,17 @@ class EntryRecorder:
 
     def add_value(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         """Encodes and records a plain value. A number that is still on a device gets a placeholder."""
-        entry_index = len(self.entries)
         if type(value) is DeviceScalar:
-            self.scalars[entry_index] = value.tensor
+            self.scalars[len(self.entries)] = value.tensor
             value = None
+        self.add_encoded(path, VALUE_CODEC.dumps(value), context)
 
-        encoded = VALUE_CODEC.dumps(value)
+    def add_encoded(self, path: EntryPath, encoded: bytes, context: CaptureContext) -> None:
+        """Records a plain value that has been encoded."""
         self._value_bytes += len(encoded)
         if self._value_bytes > MAX_VALUE_BYTES:
             raise too_large()
-        self.values[entry_index] = Raw(encoded)
+        self.values[len(self.entries)] = Raw(encoded)
 
         scope: Literal["rank_bound", "per_rank"] = "rank_bound" if context.rank_bound else "per_rank"
         self.entries.append(Value(path=path, scope=scope, role=context.role, stateful=context.stateful))
@@ -138,13 +148,16 @@ class EntryRecorder:
         form = _form_of(value)
         is_parameter = form == "parameter"
         scope = _scope_of(shards, context, is_parameter)
+        if scope == "per_rank" and shards.local.nbytes >= REPLICATED_FROM and path not in self._own:
+            scope = "replicated"
+            self._presumed.add(len(self.entries))
         role = context.role
         if is_parameter and role in ("", "buffer"):
             role = "trainable" if value.requires_grad else "frozen"
         if context.role and form != "numpy":
             form = "tensor"  # A module loads as its `state_dict()`, in which even parameters are plain tensors.
 
-        wrapper = value if shards.layout is not None and is_dtensor(value) else None
+        wrapper = value if type(value) not in ORDINARY_TYPES and _counts_its_own_changes(value) else None
         use = _TensorUse(len(self.entries), shards, context.deferred, wrapper)
         self._uses.setdefault(shards.identity(), []).append(use)
         self.entries.append(
@@ -210,13 +223,18 @@ class EntryRecorder:
             sources=sources,
             values=self.values,
             scalars=self.scalars,
+            presumed=tuple(sorted(self._presumed & sources.keys())),
         )
 
-    def _precedence(self, use: _TensorUse) -> tuple[bool, bool]:
-        """The sort key that puts first the name to store a tied tensor under: rank-bound, or else with a role."""
+    def _precedence(self, use: _TensorUse) -> tuple[bool, ...]:
+        """The sort key that puts first the name to store a tied tensor under.
+
+        That is one that is rank-bound, or else has a role, or else is known to be shared, or else to differ.
+        """
         entry = self.entries[use.entry_index]
         assert isinstance(entry, Tensor)
-        return entry.scope != "rank_bound", not entry.role
+        is_presumed = use.entry_index in self._presumed
+        return entry.scope != "rank_bound", not entry.role, is_presumed or not entry.shared, is_presumed
 
 
 def _scope_of(shards: LocalShards, context: CaptureContext, is_parameter: bool) -> Scope:
@@ -225,9 +243,13 @@ def _scope_of(shards: LocalShards, context: CaptureContext, is_parameter: bool) 
         return "sharded"
     if context.rank_bound:
         return "rank_bound"
-    if context.replicated or is_parameter or shards.local.nbytes >= REPLICATED_FROM:
+    if context.replicated or is_parameter:
         return "replicated"
     return "per_rank"
+
+
+def _counts_its_own_changes(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch_private.hides_values(value)
 
 
 def _form_of(value: Any) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:

@@ -11,6 +11,7 @@ from streamckpt.base.errors import LayoutError, UnsupportedValueError
 from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.value_types import cannot_store, unsupported
 from streamckpt.state.compat import torch_private
+from streamckpt.state.tensors.subclasses import wrapped_weight
 
 # The dtypes that both the format and this version of torch have, by their stored names, and the other way round.
 DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype) and name in ITEM_SIZE}
@@ -20,15 +21,25 @@ CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: 
 # Nearly every tensor has exactly one of these types. Testing that first skips the slow tests for subclasses.
 ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+_SUBCLASS_REMEDY = (
+    "Give its class __tensor_flatten__ and __tensor_unflatten__, or have the state_dict() that it is in return plain "
+    "tensors."
+)
+
 
 def checked_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Returns `tensor`, detached, if its values can be read from its memory and stored. Raises otherwise.
+
+    For a subclass that only wraps a weight, it returns that weight.
 
     This runs for each tensor while training waits.
     """
     if type(tensor) not in ORDINARY_TYPES:
         if torch_private.hides_values(tensor):
-            raise unsupported(tensor)
+            weight = wrapped_weight(tensor)
+            if weight is None:
+                raise unsupported(tensor, _SUBCLASS_REMEDY)
+            return checked_tensor(weight)
         if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedValueError("it is a lazy parameter with no shape yet. Run one forward pass first")
     if tensor.is_meta:

@@ -21,6 +21,7 @@ from streamckpt.format.boxes import MAX_DIMS, Box, Shape
 from streamckpt.format.value_types import cannot_store
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.tensors.annotated import MARK, annotated_shards, is_annotated
 from streamckpt.state.tensors.bits import (
     DTYPE_NAMES,
     DTYPES,
@@ -31,6 +32,7 @@ from streamckpt.state.tensors.bits import (
 from streamckpt.state.tensors.cuts import Cut, cuts
 from streamckpt.state.tensors.dtensor import dtensor_layout
 from streamckpt.state.tensors.layout import Layout, is_flat, local_shape
+from streamckpt.state.tensors.subclasses import is_composite, local_tensor_of
 
 EVERYWHERE = sys.maxsize  # As a number of ranks: all of them, however many there are.
 _CACHE_SIZE = 8192
@@ -112,12 +114,39 @@ def is_dtensor(value: object) -> bool:
 def is_dense(value: object) -> bool:
     """Whether this is stored as a tensor entry."""
     if isinstance(value, torch.Tensor):
-        if type(value) not in ORDINARY_TYPES and torch_private.is_sharded_tensor(value):
-            return True
+        if type(value) not in ORDINARY_TYPES:
+            if torch_private.is_sharded_tensor(value):
+                return True
+            if has_inner_entries(value):
+                return False
         return value.layout is torch.strided and not value.is_quantized
     if isinstance(value, PlacedTensor):
-        return True
+        return not has_inner_entries(value)
     return type(value) is np.ndarray and value.dtype in _NUMPY_DTYPES
+
+
+def unplaced(value: Any) -> Any:
+    """The tensor in a `PlacedTensor`. Any other value is returned as it is."""
+    return value.tensor if isinstance(value, PlacedTensor) else value
+
+
+def has_inner_entries(value: object) -> bool:
+    """Whether this is a composite tensor, or a DTensor or `PlacedTensor` of one."""
+    tensor = local_tensor_of(unplaced(value))
+    return type(tensor) not in ORDINARY_TYPES and isinstance(tensor, torch.Tensor) and is_composite(tensor)
+
+
+def outer_shards(value: Any, layout: Layout | None = None) -> LocalShards:
+    """As `local_shards`, but for a composite too. Its result then has a stand-in for memory, and must not be read."""
+    if type(value) in ORDINARY_TYPES or not has_inner_entries(value):
+        return local_shards(value, layout)
+    local = local_tensor_of(unplaced(value))
+    stand_in = torch.empty((), dtype=local.dtype, device=local.device).expand(local.shape)
+    if is_dtensor(value):
+        return _shards_of_dtensor(value, stand_in)
+    if isinstance(value, PlacedTensor):
+        return local_shards(value._replace(tensor=stand_in))
+    return local_shards(stand_in, layout)
 
 
 def local_shards(value: Any, layout: Layout | None = None) -> LocalShards:
@@ -133,7 +162,7 @@ def local_shards(value: Any, layout: Layout | None = None) -> LocalShards:
         elif layout is not None and _knows_its_layout(value):
             raise LayoutError("it has a layout in layouts=, but its wrapper has sharded it too. Use one of the two")
         elif is_dtensor(value):
-            return _shards_of_dtensor(value)
+            return _shards_of_dtensor(value, checked_tensor(torch_private.local_tensor(value)))
         elif torch_private.is_sharded_tensor(value):
             return _shards_of_sharded_tensor(value)
         elif isinstance(value, PlacedTensor):
@@ -141,6 +170,8 @@ def local_shards(value: Any, layout: Layout | None = None) -> LocalShards:
     local = checked_tensor(tensor)
     if layout is not None:
         return _shards_by_geometry(local, _geometry(layout), declared_ranks, value)
+    if hasattr(tensor, MARK) and is_annotated(tensor):
+        return _shards_of_annotated(tensor, local)
     shape, boxes = _shape_and_boxes(local.shape)
     if not boxes:
         return LocalShards(shape, DTYPE_NAMES[local.dtype], boxes, [], local, None, declared_ranks, value)
@@ -232,9 +263,22 @@ def _shards_of_sharded_tensor(sharded: Any) -> LocalShards:
     )
 
 
-def _shards_of_dtensor(dtensor: Any) -> LocalShards:
+def _shards_of_annotated(tensor: torch.Tensor, local: torch.Tensor) -> LocalShards:
+    shape, views = annotated_shards(tensor, local)
+    return LocalShards(
+        shape=shape,
+        dtype=DTYPE_NAMES[local.dtype],
+        boxes=tuple(views),
+        views=list(views.values()),
+        local=local,
+        layout=Layout(shape),  # As for a ShardedTensor.
+        declared_ranks=1,
+        owner=None if views else tensor,
+    )
+
+
+def _shards_of_dtensor(dtensor: Any, local: torch.Tensor) -> LocalShards:
     mesh = dtensor.device_mesh
-    local = checked_tensor(torch_private.local_tensor(dtensor))
     cache = _geometries_by_mesh.get(id(mesh))
     if cache is None:
         cache = {}

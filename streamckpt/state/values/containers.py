@@ -9,15 +9,28 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError, UsageError
+from streamckpt.format.typed import NAMED_TUPLE, OBJECT, TENSOR, Typed, without_notes
 from streamckpt.format.value_types import FACTORIES, cannot_store, factory_name
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.shards import PlacedTensor, is_dense, is_dtensor
-from streamckpt.state.values import randomness
-from streamckpt.state.values.container_types import CONTAINER_TYPES, SCALAR_TYPES, items_of
+from streamckpt.state.values import randomness, typed
+from streamckpt.state.values.container_types import (
+    ATTRIBUTES_KEY,
+    CONTAINER_TYPES,
+    KINDS_WITH_FIELDS,
+    SCALAR_TYPES,
+    SEQUENCE_TYPES,
+    is_container,
+    items_of,
+    values_in,
+)
 
 ABSENT: Any = object()  # Stands where the live state has nothing, not even None.
 _MAX_SPLIT_DICT_SIZE = 1000  # A larger dict of plain values is stored as one entry.
+SEQUENCE_NAMES = [cls.__name__ for cls in SEQUENCE_TYPES]
+# The type of the container, and the key of its one item, that stands for a DTensor whose shards are each rank's own.
+LOCAL_SHARD = "local_shard"
 
 
 class Parts:
@@ -72,14 +85,16 @@ class SplitContainer(NamedTuple):
         type: The stored name of its type, which is a key of `CONSTRUCTORS`.
         items: Its items, by key or by index.
         detail: What else it takes to build it again: the name of a defaultdict's factory, or a deque's `maxlen`.
+        class_name: The name of its class, if it is a typed value. `type` is then its kind.
     """
 
     type: str
     items: dict[Any, Any]
     detail: str | int | None = None
+    class_name: str | None = None
 
 
-# By the stored name of a container's type, the function that builds it from its items and its detail.
+# By the stored name of a container's type, the function that builds its plain form from its items and its detail.
 CONSTRUCTORS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
     "dict": lambda items, _: items,
     "OrderedDict": lambda items, _: OrderedDict(items),
@@ -90,6 +105,10 @@ CONSTRUCTORS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
     "deque": lambda items, maxlen: deque(items.values(), maxlen),
     "sparse_coo": lambda items, _: torch.sparse_coo_tensor(**items, check_invariants=True),
     "quantized": lambda items, _: torch_private.quantized(**items),
+    OBJECT: lambda items, _: without_notes(items),
+    NAMED_TUPLE: lambda items, _: tuple(items.values()),
+    TENSOR: lambda items, _: items,
+    LOCAL_SHARD: lambda items, _: items[LOCAL_SHARD],
 }
 
 
@@ -100,7 +119,10 @@ def is_stateful(value: object) -> bool:
     # An instance may have methods that its class lacks, as a wrapper that forwards its attributes does.
     if not hasattr(value, "__dict__") or isinstance(value, type | torch.Tensor):
         return False
-    return _has_state_methods(value)
+    try:
+        return _has_state_methods(value)
+    except KeyError:  # It is a dict whose `__getattr__` looks up its items.
+        return False
 
 
 def _has_state_methods(owner: object) -> bool:
@@ -109,24 +131,24 @@ def _has_state_methods(owner: object) -> bool:
 
 def holds_live(value: Any) -> bool:
     """Whether this is, or contains, something that is restored in place: a tensor, a generator or a stateful object."""
-    return _holds_live(value, depth=0, plain=set())
+    return _holds_live(value, depth=0, plain={})
 
 
-def _holds_live(value: Any, depth: int, plain: set[int]) -> bool:
-    """`plain` has the ids of the containers that were searched in vain, so that none is searched twice."""
+def _holds_live(value: Any, depth: int, plain: dict[int, Any]) -> bool:
+    """`plain` has the containers that were searched in vain, by id, so that none is searched twice."""
     if type(value) in SCALAR_TYPES:
         return False
-    if type(value) in CONTAINER_TYPES:
+    if type(value) in CONTAINER_TYPES or (is_container(value) and not is_stateful(value)):
         if id(value) in plain:
             return False
         if depth > MAX_DEPTH:
             raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
-        items = value.values() if isinstance(value, dict) else value
+        items = values_in(value)
         # Training waits for this, so a long list of numbers is passed over without a Python call for each.
         has_only_scalars = SCALAR_TYPES.issuperset(map(type, items))
         if not has_only_scalars and any(_holds_live(item, depth + 1, plain) for item in items):
             return True
-        plain.add(id(value))
+        plain[id(value)] = value
         return False
     if isinstance(value, torch.Tensor | PlacedTensor) or is_dense(value):
         return True
@@ -136,10 +158,12 @@ def _holds_live(value: Any, depth: int, plain: set[int]) -> bool:
 def is_split(container: Any) -> bool:
     """Whether each item of a container is stored by itself.
 
-    That is so if `holds_live` is true of it, and for a small dict, so that patterns like `exclude` can reach into it.
+    That is so if `holds_live` is true of it, and for a small dict or an object with fields, so that patterns like
+    `exclude` can reach into it.
     """
-    is_small_dict = isinstance(container, dict) and len(container) <= _MAX_SPLIT_DICT_SIZE
-    return is_small_dict or holds_live(container)
+    if isinstance(container, dict):
+        return len(container) <= _MAX_SPLIT_DICT_SIZE or holds_live(container)
+    return typed.kind_of(type(container)) in KINDS_WITH_FIELDS or holds_live(container)
 
 
 def split_container(value: Any) -> SplitContainer | None:
@@ -154,14 +178,37 @@ def split_container(value: Any) -> SplitContainer | None:
     items = items_of(value)
     if items is None:
         return None
-    return SplitContainer(type(value).__name__, items, _detail(value))
+    cls = type(value)
+    kind = None if cls in CONTAINER_TYPES else typed.kind_of(cls)
+    if kind is None:
+        return SplitContainer(cls.__name__, items, _detail(value))
+    return SplitContainer(kind, items, _detail(value), typed.name_of(cls))
+
+
+def typed_parts(class_name: str, kind: str, items: dict[Any, Any], detail: str | int | None) -> Typed:
+    """The parts of the typed value that `split_container` has split into these items."""
+    if kind in KINDS_WITH_FIELDS or kind == TENSOR:
+        return Typed(class_name, kind, None, items)
+    contents = {key: item for key, item in items.items() if key != ATTRIBUTES_KEY}
+    return Typed(class_name, kind, assemble(kind, contents, detail), dict(items.get(ATTRIBUTES_KEY, {})))
+
+
+def assemble(
+    container_type: str, items: dict[Any, Any], detail: str | int | None, class_name: str | None = None
+) -> Any:
+    """The plain form of the container that `split_container` has split into these items."""
+    if class_name is not None and container_type != TENSOR:
+        return typed_parts(class_name, container_type, items, detail).plain()
+    if container_type in SEQUENCE_NAMES:
+        items = dict(sorted(items.items()))
+    return CONSTRUCTORS[container_type](items, detail)
 
 
 def _detail(container: Any) -> str | int | None:
     """What it takes, beside its items, to build a container again."""
     if isinstance(container, defaultdict):
         return factory_name(container)
-    return getattr(container, "maxlen", None)
+    return container.maxlen if isinstance(container, deque) else None
 
 
 def _split_tensor(tensor: torch.Tensor) -> SplitContainer:
@@ -192,8 +239,8 @@ def _quantized_items(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with `convert` applied to everything in them that is not a container."""
-    items = items_of(value)
+    """A copy of nested built-in containers, with `convert` applied to everything else in them."""
+    items = items_of(value) if type(value) in CONTAINER_TYPES else None
     if items is None:
         return convert(value)
     converted = {key: map_leaves(item, convert) for key, item in items.items()}
@@ -203,15 +250,15 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 def generators_in(value: Any) -> list[Any]:
     """The random generators in nested containers. Stateful objects are not looked into, and no container twice."""
-    return _generators_in(value, searched=set())
+    return _generators_in(value, searched={})
 
 
-def _generators_in(value: Any, searched: set[int]) -> list[Any]:
+def _generators_in(value: Any, searched: dict[int, Any]) -> list[Any]:
     if type(value) in randomness.GENERATOR_TYPES:
         return [value]
-    if id(value) in searched:
+    if id(value) in searched or is_stateful(value):
         return []
-    searched.add(id(value))
+    searched[id(value)] = value
     generators = []
     items = items_of(value) or {}
     for item in items.values():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
-import types
+import io
 from collections import deque
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.state.values import randomness
-from streamckpt.state.values.container_types import DICT_TYPES, SCALAR_TYPES, items_of
+from streamckpt.format.typed import CONFIG, ENUM, NAMED_TUPLE, OBJECT, OWN_STATE
+from streamckpt.state.values import omegaconf_configs, randomness, typed
+from streamckpt.state.values.attributes import is_frozen, set_attributes
+from streamckpt.state.values.container_types import DICT_TYPES, NAMESPACE_TYPES, SCALAR_TYPES, items_of
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
@@ -33,11 +34,13 @@ def refill(live: Any, value: Any, refilled_ids: set[int], *, deep: bool = True) 
     if live_type is not type(value) or live_type in SCALAR_TYPES:
         return value
     if id(live) in refilled_ids:
-        return live if _are_stored_alike(live, value) else value
+        return live if are_stored_alike(live, value) else value
     refilled_ids.add(id(live))
-    if live_type in (types.SimpleNamespace, argparse.Namespace):
+    if live_type in NAMESPACE_TYPES:
         refill(vars(live), vars(value), refilled_ids)
         return live
+    if typed.kind_of(live_type) is not None:
+        return _refill_typed(live, value, refilled_ids, deep=deep)
     if deep:
         value = _with_items_refilled(live, value, refilled_ids)
     if _overwrite(live, value):
@@ -45,7 +48,30 @@ def refill(live: Any, value: Any, refilled_ids: set[int], *, deep: bool = True) 
     return value
 
 
-def _are_stored_alike(first: Any, second: Any) -> bool:
+def _refill_typed(live: Any, value: Any, refilled_ids: set[int], *, deep: bool) -> Any:
+    """Does `refill` for two instances of one of the user's classes. One that is immutable is replaced."""
+    live_parts = typed.take_apart(live)
+    parts = typed.take_apart(value)
+    if live_parts is None or parts is None or parts.kind in (ENUM, OWN_STATE):
+        return value
+    if parts.kind == CONFIG:
+        omegaconf_configs.overwrite(live, parts.base)
+        return live
+    if deep:
+        base = _with_items_refilled(live_parts.base, parts.base, refilled_ids)
+        if isinstance(base, dict) and base is not parts.base:
+            dict.update(parts.base, base)  # It keeps the type, and a defaultdict's factory.
+            base = parts.base
+        parts = parts._replace(base=base, fields=_with_items_refilled(live_parts.fields, parts.fields, refilled_ids))
+
+    is_mutable = parts.kind != NAMED_TUPLE and not is_frozen(type(live))
+    if is_mutable and (parts.kind == OBJECT or typed.overwrite_builtin(live, parts.base)):
+        set_attributes(live, parts.fields)
+        return live
+    return typed.put_together(type(live), parts)
+
+
+def are_stored_alike(first: Any, second: Any) -> bool:
     """Whether two values have the same stored form. False if either has none."""
     try:
         return VALUE_CODEC.dumps(first) == VALUE_CODEC.dumps(second)
@@ -78,6 +104,10 @@ def _overwrite(live: Any, value: Any) -> bool:
         return True
     if live_type in (torch.Tensor, np.ndarray):
         return _overwrite_elements(live, value)
+    if live_type is io.BytesIO and not live.closed:
+        live.__init__(value.getvalue())
+        live.seek(value.tell())
+        return True
     if live_type in DICT_TYPES or live_type is set:
         live.clear()
         live.update(value)

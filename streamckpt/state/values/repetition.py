@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.values import MAX_DEPTH
-from streamckpt.state.values.container_types import CONTAINER_TYPES
+from streamckpt.state.values.container_types import SCALAR_TYPES, is_container, values_in
 from streamckpt.state.values.containers import is_split
 
 MAX_REPEATED_ENTRIES = 1_000_000
@@ -37,7 +37,7 @@ class RepetitionCheck:
         """
         entries = self._count(container, depth=0)
         limit = MAX_REPEATED_ENTRIES + self._distinct_items
-        if entries <= limit or any(self._count(item, depth=0) > limit for item in _items_in(container)):
+        if entries <= limit or any(self._count(item, depth=0) > limit for item in values_in(container)):
             return
         raise UnsupportedValueError(
             f"it holds the same containers so often that it would exceed {MAX_REPEATED_ENTRIES:,} entries",
@@ -46,7 +46,7 @@ class RepetitionCheck:
 
     def _count(self, value: Any, depth: int) -> int:
         """How many entries lie below `value`. What is nested too deep is left for the walk to refuse."""
-        if type(value) not in CONTAINER_TYPES or depth > MAX_DEPTH:
+        if not is_container(value) or depth > MAX_DEPTH:
             return 0
         if id(value) in self._counted:
             return self._counted[id(value)].entries
@@ -56,14 +56,11 @@ class RepetitionCheck:
                 return 0
         except UnsupportedValueError:
             return 0
-        self._distinct_items += len(value)
-        entries = len(value)
-        for item in _items_in(value):
-            if type(item) in CONTAINER_TYPES:
+        items = values_in(value)
+        self._distinct_items += len(items)
+        entries = len(items)
+        for item in items:
+            if type(item) not in SCALAR_TYPES:
                 entries += self._count(item, depth + 1)
         self._counted[id(value)] = _Counted(value, entries)
         return entries
-
-
-def _items_in(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container

@@ -20,7 +20,7 @@ from streamckpt.format.value_types import ValueType
 from streamckpt.format.values import ValueCodec
 from streamckpt.state.tensors.bits import DTYPES, as_array, integer_view, value_bits
 from streamckpt.state.tensors.shards import is_dense, is_dtensor, local_shards
-from streamckpt.state.values import randomness
+from streamckpt.state.values import randomness, typed
 
 LOADER_REMEDY = "Pass it to batches(), which saves its position, or use torchdata's StatefulDataLoader."
 
@@ -43,7 +43,9 @@ def _join_dtype(name: str) -> torch.dtype:
 def _split_tensor(tensor: torch.Tensor) -> list[Any]:
     """The dtype, shape and bytes of a tensor that cannot be an entry, because it lies inside a plain value."""
     if not is_dense(tensor) or is_dtensor(tensor) or tensor.requires_grad or tensor.device.type != "cpu":
-        raise UnsupportedValueError("a tensor of this kind can only be stored in a dict, list, tuple or deque")
+        raise UnsupportedValueError(
+            "a tensor of this kind can only be stored in a dict, list, tuple, deque or dataclass"
+        )
     shards = local_shards(tensor)
     data = as_array(value_bits(shards.local)).tobytes()
     return [shards.dtype, list(shards.shape), data]
@@ -59,6 +61,12 @@ def _join_tensor(parts: list[Any]) -> torch.Tensor:
     return tensor
 
 
+def _remedy_for(value: object) -> str | None:
+    if isinstance(value, torch.utils.data.DataLoader):
+        return LOADER_REMEDY
+    return typed.remedy_for(value)
+
+
 VALUE_CODEC = ValueCodec(
     [
         ValueType("torch.dtype", torch.dtype, split=_split_dtype, join=_join_dtype),
@@ -67,5 +75,6 @@ VALUE_CODEC = ValueCodec(
         ValueType("torch.Tensor", torch.Tensor, split=_split_tensor, join=_join_tensor),
         *randomness.GENERATOR_VALUE_TYPES,
     ],
-    remedies=[(torch.utils.data.DataLoader, LOADER_REMEDY)],
+    take_apart=typed.take_apart,
+    remedy_for=_remedy_for,
 )

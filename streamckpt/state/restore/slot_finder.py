@@ -1,0 +1,85 @@
+"""Finding the saved slot of a live parameter: by name where both sides have names, and else by position."""
+
+from __future__ import annotations
+
+from streamckpt.format.entries import Optimizer
+from streamckpt.format.names import dotted, encode_key
+from streamckpt.state.adapters.module import ParameterMember
+from streamckpt.state.adapters.optimizer import STATE, WRAPPED, OptimizerView, inner_optimizers_to_save
+from streamckpt.state.live.index import OptimizedTensor
+from streamckpt.state.restore.binding import Binding
+from streamckpt.state.restore.saved_optimizer import SavedSlot, slots_of
+from streamckpt.state.restore.saved_tree import SavedNode
+
+
+def pooled_optimizers(binding: Binding, wrapper: SavedNode, name: str, views: list[OptimizerView]) -> list[SavedNode]:
+    """The saved optimizers that may have the state of the one that a wrapper has under `name`, such as "chunks.1".
+
+    A wrapper may have one for each pipeline chunk, and the layers may have been split anew. So those are all in the
+    same list that have its class. There are none unless both sides name all their parameters.
+    """
+    if len(views) != 1 or views[0].extras or inner_optimizers_to_save(views[0].optimizer, views[0]):
+        return []
+    if not all(id(parameter.tensor) in binding.index.members for parameter in views[0].params):
+        return []
+    pool = []
+    for key, node in (wrapper.children.get(WRAPPED) or SavedNode(())).children.items():
+        entry = binding.saved.first_entry(node)
+        is_in_list = key.partition(".")[0] == name.partition(".")[0]
+        if not is_in_list or not isinstance(entry, Optimizer) or entry.type != views[0].type or entry.keys:
+            continue
+        if any(slot.startswith("#") for slot in (node.children.get(STATE) or SavedNode(())).children):
+            return []
+        pool.append(node)
+    return pool
+
+
+class SlotFinder:
+    """Finds slots in one saved optimizer, or in a pool of them.
+
+    Attributes:
+        slots: Those of the first optimizer.
+    """
+
+    def __init__(self, binding: Binding, optimizers: list[SavedNode], parameter_count: int) -> None:
+        self._binding = binding
+        self._saved = binding.saved
+        self._by_path = slots_of(self._saved, optimizers[0])
+        self.slots = list(self._by_path.values())
+        for other in optimizers[1:]:
+            self._by_path = slots_of(self._saved, other) | self._by_path
+        self._by_name_in_module: dict[str, list[SavedSlot]] = {}  # By the name without its top-level key.
+        for path, slot in self._by_path.items():
+            if len(path) > 1:
+                self._by_name_in_module.setdefault(dotted(path[1:]), []).append(slot)
+
+        # Positions mean something only between two optimizers that have the same number of parameters.
+        # The slots that this rank saved itself are preferred to those of all ranks.
+        own_slots = [slot for slot in self.slots if slot.is_own]
+        self._by_position: dict[int, SavedSlot] = {}
+        for candidates in (own_slots, self.slots):
+            by_position = {candidate.slot.position: candidate for candidate in candidates}
+            if len(by_position) == len(candidates) == parameter_count:
+                self._by_position = by_position
+                break
+
+    def find(self, tensor: OptimizedTensor, member: ParameterMember, position: int) -> SavedSlot | None:
+        """By name, or by `position` where either side has no name for the parameter."""
+        at_position = self._by_position.get(position)
+        if not tensor.named:
+            # No module in the state has it, but the optimizer may have been given its name.
+            matches = self._by_name_in_module.get(tensor.parameter.name or "", [])
+            return matches[0] if len(matches) == 1 else at_position
+
+        if member.path in self._by_path:
+            return self._by_path[member.path]
+        # A tied parameter's state is under one of its names, and a pipeline stage may have only the other.
+        tied_to = self._saved.tied_to(member.path)
+        if tied_to is not None and tied_to in self._by_path:
+            return self._by_path[tied_to]
+        if at_position is None:
+            return None
+        was_saved_unnamed = at_position.node.path[-1] == encode_key(position)
+        offered = self._binding.offers.paths
+        was_renamed_by_its_module = member.path in offered and at_position.name in offered
+        return at_position if was_saved_unnamed or was_renamed_by_its_module else None
