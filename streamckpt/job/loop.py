@@ -19,6 +19,7 @@ from streamckpt.job.pending import PendingSave
 from streamckpt.job.schedule import Schedule
 from streamckpt.job.stats import log_resume
 from streamckpt.job.vote import Vote
+from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.snapshot.metrics import MetricsLike, keep_metrics
 
@@ -80,7 +81,7 @@ class TrainingLoop:
                 self.completed = 0
             return 0
         self.completed = outcome.head.attempt.step
-        self._data.resumed_at(outcome.position)
+        self._data.resumed_at(outcome.position, may_start_anew=options.on_resize == "skip")
         if job.ranks.rank == 0:
             log_resume(outcome, time.perf_counter() - began)
         return self.completed
@@ -131,7 +132,13 @@ class TrainingLoop:
 
     def steps(self, start: int, total: int) -> Iterator[int]:
         """Drives a loop that yields each step."""
-        return self._drive(start, total, lambda step: step)
+
+        def without_batch(step: int) -> int:
+            if step == start:
+                self._data.go_without_loader(self._using_ranks)
+            return step
+
+        return self._drive(start, total, without_batch)
 
     def batches(
         self, loader: Iterable[Any], start: int, total: int, accumulate: int | None
@@ -139,7 +146,7 @@ class TrainingLoop:
         """Drives a loop that yields each step with one batch, or with a list of `accumulate` batches."""
         if self._data.is_past_loop(start, total):
             return iter(())
-        feed = self._data.feed_for(loader, self._state, start, total)
+        feed = self._data.feed_for(loader, self._state, start, total, self._using_ranks)
 
         def with_batch(step: int) -> tuple[int, Any]:
             if accumulate is None:
@@ -147,6 +154,11 @@ class TrainingLoop:
             return step, [feed.take() for _ in range(accumulate)]
 
         return self._drive(start, total, with_batch)
+
+    @contextlib.contextmanager
+    def _using_ranks(self) -> Iterator[Ranks]:
+        with self._lifetime.using() as job:
+            yield job.ranks
 
     def _drive(self, start: int, total: int, item_for: Callable[[int], T]) -> Iterator[T]:
         iterator = self._run_steps(start, total, item_for)

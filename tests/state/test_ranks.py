@@ -75,7 +75,7 @@ def _saves_buffers_and_positions(run):
     model = nn.BatchNorm1d(2)
     model.running_mean += dist.get_rank() + 1
     with Checkpointer(run, {"model": model, "shard": 0, "equal": counting(2)}, per_rank="shard") as ckpt:
-        list(ckpt.batches("abc", 2))
+        list(ckpt.batches("abc", 2, accumulate=1 + dist.get_rank()))  # The ranks are at different places.
 
 
 def test_the_table_for_another_world_size(run):

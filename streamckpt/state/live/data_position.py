@@ -4,7 +4,7 @@ A loader that keeps its own position is given its saved state (`load_own_state`)
 states are noted as each epoch begins (`note_random_point`). A resume sets them again (`rewind_to`), so that the loader
 draws the same order, and then drops the batches that were used (`skip_batches`).
 
-Whoever drives a loader only decides when these steps happen: `BatchFeed` in loaders.py, the user's own loop, or an
+Whoever drives a loader only decides when these steps happen: `BatchFeed` in batch_feed.py, the user's own loop, or an
 integration. Each sees different moments of an epoch, so each has its own stored form.
 """
 
@@ -13,11 +13,14 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterable
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from streamckpt.base.errors import warn
+from streamckpt.format.codec.chunk_codec import checksum
 from streamckpt.state.compat import torch_private
+from streamckpt.state.live.position_parts import Dealing, Origin, RowCount
 from streamckpt.state.values import randomness
+from streamckpt.state.values.value_types import VALUE_CODEC
 
 # The random states at one point of an epoch. It is stored as a list of two: the states of the host's global
 # generators, and a list with a copy of each of the loader's generators.
@@ -39,6 +42,7 @@ _COMPONENT_ATTRIBUTES = (
 
 
 # The stored forms. Checkpoints hold these dicts, so their keys, and the order of the keys, must not change.
+# A key that is not required is missing from some checkpoints, whose positions fit only the setup that saved them.
 
 
 class DataPosition(TypedDict):
@@ -53,6 +57,15 @@ class DataPosition(TypedDict):
         first_start: The same for the first epoch, if the workers have lived on since then. Otherwise None.
         generators: The loader's generators, as they are at the save.
         state: The loader's own state, or None if it keeps none.
+        dealing: How the loader dealt its data.
+        own_generators: How many of `generators` are the loader's own. The others are in the user's state.
+        samples: How many samples of the sampler's order are used: by all replicas, for a DistributedSampler.
+            None unless the loader is "distributed" or "ordered".
+        rest_start: If the epoch's rest was dealt anew, the `samples` at which that began. `taken` counts from there.
+        count: This rank's rows, if the loader is "ordered" or a "stream".
+        origin: Present from a restore on another world size until a loop takes the position up.
+        is_common: Whether all ranks saved the same epoch, dealing and counts. A restore adds it, and it is not stored.
+        has_other_shards: Whether this rank's shards of the model have changed. The same holds for it.
     """
 
     epoch: int
@@ -63,6 +76,14 @@ class DataPosition(TypedDict):
     first_start: RandomPoint | None
     generators: list[Any]
     state: Any
+    dealing: NotRequired[Dealing]
+    own_generators: NotRequired[int]
+    samples: NotRequired[int | None]
+    rest_start: NotRequired[int | None]
+    count: NotRequired[RowCount | None]
+    origin: NotRequired[Origin]
+    is_common: NotRequired[bool]
+    has_other_shards: NotRequired[bool]
 
 
 class LoaderPosition(TypedDict):
@@ -72,11 +93,13 @@ class LoaderPosition(TypedDict):
         state: The loader's own state.
         epoch: The epoch that it was last told through `set_epoch`, or None.
         generators: Its generators, as they are at the save.
+        dealing: How it dealt its data. It is left out for a loader that `per_rank` matches.
     """
 
     state: Any
     epoch: int | None
     generators: list[Any]
+    dealing: NotRequired[Dealing]
 
 
 class LightningPosition(TypedDict, total=False):
@@ -120,7 +143,7 @@ def _attributes_of(component: object) -> dict[str, Any]:
     return getattr(component, "__dict__", {})
 
 
-def _components_of(loader: object) -> list[Any]:
+def components_of(loader: object) -> list[Any]:
     """The loader, and the loaders, datasets and samplers that it is made of, each once and the outermost first."""
     components = [loader]
     seen = {id(loader)}
@@ -135,7 +158,7 @@ def _components_of(loader: object) -> list[Any]:
 
 def epoch_of(loader: object) -> int | None:
     """The epoch that `set_epoch` last set on the loader or one of its components, if any keeps it as `epoch`."""
-    for component in _components_of(loader):
+    for component in components_of(loader):
         epoch = getattr(component, "epoch", None)
         if type(epoch) is int:
             return epoch
@@ -144,7 +167,7 @@ def epoch_of(loader: object) -> int | None:
 
 def set_epoch(loader: object, epoch: int) -> None:
     """Calls `set_epoch` on the loader and on each of its components that has it."""
-    for component in _components_of(loader):
+    for component in components_of(loader):
         if callable(getattr(component, "set_epoch", None)):
             component.set_epoch(epoch)
 
@@ -152,7 +175,7 @@ def set_epoch(loader: object, epoch: int) -> None:
 def generators_of(loader: object, others: Iterable[Any] = ()) -> list[Any]:
     """The random generators among the attributes of the loader's components, then those in `others`, each once."""
     candidates: list[Any] = []
-    for component in _components_of(loader):
+    for component in components_of(loader):
         candidates += _attributes_of(component).values()
     candidates += others
     by_id = {id(candidate): candidate for candidate in candidates if type(candidate) in randomness.GENERATOR_TYPES}
@@ -191,6 +214,11 @@ def rewind_to(point: RandomPoint, generators: list[Any]) -> None:
     host_states, saved_generators = point
     rewind_host_states(host_states)
     set_generators(generators, saved_generators)
+
+
+def digest_of(value: Any) -> str:
+    """A short text that is equal for plain values which are stored alike."""
+    return checksum(VALUE_CODEC.dumps(value))
 
 
 def skip_batches(batches: Iterable[Any], count: int) -> int:
