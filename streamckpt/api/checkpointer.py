@@ -97,8 +97,8 @@ class Checkpointer:
         attach: Names to things that are stored for the record and never restored, such as
             `{"config": config, "tokenizer": tokenizer}`. They are read once, here, and secrets in a config are masked.
             `inspect` shows them, and `load` returns them as `attached`. Only rank 0's are stored.
-        on_resize: What a resume on another world size does with per-rank state, such as the position in the data:
-            `"raise"`, or `"skip"` to leave it as it is.
+        on_resize: What a resume on another world size does with per-rank state, and any resume with a position in the
+            data that does not carry over: `"raise"`, or `"skip"` to leave it as it is.
         signals: Which signals make all ranks finish the step, save it and wait for the commit, before the signal does
             what it would have done. None is SIGTERM, inside `steps` and `batches` only. True is SIGTERM in the whole
             context, where `maybe_save` ends a step too. Names or numbers, such as `["SIGUSR1", signal.SIGTERM]`, are
@@ -263,8 +263,11 @@ class Checkpointer:
 
         A new epoch starts whenever the loader ends, with a call of `set_epoch` on the loader, its dataset and its
         samplers. On a resume, a loader that has a `state_dict`, such as torchdata's `StatefulDataLoader`, is restored.
-        Any other begins its epoch again, and the batches that were already used are loaded and dropped. A position is
-        valid only on the world size that saved it; see `on_resize`.
+        Any other begins its epoch again, and the batches that were already used are loaded and dropped.
+
+        On another world size, batch size or accumulation, each remaining sample of the epoch comes once. That covers a
+        `DistributedSampler`, a stream that all ranks share or take turns at, and a loader whose state is equal on all
+        ranks. Any other position raises before the first step; see `on_resize`.
 
         Args:
             loader: A `DataLoader`, or anything else that can be iterated again and again.
@@ -276,6 +279,7 @@ class Checkpointer:
 
         Raises:
             UsageError: An argument is invalid, or the loader gives no batch.
+            ResizeError: The position does not carry over to these ranks or this batch size.
             CheckpointError: The resume or a save failed. `resume` and `save` list the subclasses.
 
         Example:
