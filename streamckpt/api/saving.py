@@ -46,8 +46,8 @@ def save(
     Args:
         url: The run: a local path, an `s3://` URL or any other fsspec URL.
         state: A dict of what to save, such as `{"model": model, "optim": optimizer}`. It may hold modules, optimizers,
-            objects with `state_dict` and `load_state_dict`, tensors, arrays, random generators and plain values, nested
-            freely. Global random state is saved unasked.
+            objects with `state_dict` and `load_state_dict`, tensors, arrays, random generators, dataclasses and plain
+            values, nested freely. Global random state is saved unasked.
         step: The number of completed optimizer steps.
         metrics: Names to numbers, strings or tensors of one element, to store with the checkpoint. The lowest rank that
             has a name gives its value.

@@ -146,10 +146,11 @@ class LayoutError(CheckpointError, ValueError):
 
 
 class ResizeError(CheckpointError, ValueError):
-    """The checkpoint holds per-rank state that has no meaning on this world size.
+    """The checkpoint holds per-rank state that has no meaning on this world size or layout.
 
-    A restore raises it for state such as the position in the data, or what `per_rank` matched. Use the world size that
-    saved it, or pass `on_resize="skip"` to leave those entries as they are.
+    A restore raises it for state that differed between ranks, or that `per_rank` matched. `batches` raises it for a
+    position in the data that does not carry over. Use the setup that saved it, or pass `on_resize="skip"` to leave
+    those entries as they are.
     """
 
 

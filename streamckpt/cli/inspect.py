@@ -30,11 +30,19 @@ from streamckpt.cli.arguments import (
 )
 from streamckpt.cli.inspect_summary import Overview, Part, summary_lines
 from streamckpt.cli.output import format_table, print_result
-from streamckpt.cli.value_text import show_value
+from streamckpt.cli.value_text import show_settings, show_value
 from streamckpt.engine.host.runtime import Runtime
 from streamckpt.engine.read.reader import CheckpointReader
 from streamckpt.format.entries import Catalog, Container, Entry, Link, Optimizer, RankSet, Tensor, Value
-from streamckpt.format.names import INTERNAL_KEYS, EntryPath, Patterns, dotted
+from streamckpt.format.names import (
+    ATTACHED_KEY,
+    DATA_POSITION_KEY,
+    INTERNAL_KEYS,
+    RANDOM_STATE_KEY,
+    EntryPath,
+    Patterns,
+    dotted,
+)
 
 _Record = dict[str, Any]
 
@@ -124,11 +132,14 @@ def inspect(
     records = []
     for number, entry in entries.items():
         record = _make_record(catalog, entry)
+        by_path = {entry.path: record}
         if number in value_texts:
-            record["value"] = value_texts[number]
             record["differs_between_ranks"] = number in differing
-        records.append(record)
-        root.insert(entry.path, record, _totals_of(catalog, entry))
+            texts = value_texts[number].items()
+            by_path = {path: record | {"name": dotted(path), "value": text} for path, text in texts}
+        for path, each in by_path.items():
+            records.append(each)
+            root.insert(path, each, _totals_of(catalog, entry))
 
     title = f"Step {head.attempt.step}, saved by {_name_rank_count(head.world_size)}. {root.totals.describe()}"
     summary = summary_lines(head, _make_overview(title.rstrip(), root, records))
@@ -156,7 +167,7 @@ def _select_entries(catalog: Catalog, patterns: Patterns) -> dict[int, Entry]:
     """Returns the entries that `--only` matches, or all without it, by number. Each pattern must match something."""
     if not patterns:
         return dict(enumerate(catalog.entries))
-    selected = {number: entry for number, entry in enumerate(catalog.entries) if patterns.match(entry.path)}
+    selected = {number: entry for number, entry in enumerate(catalog.entries) if _is_selected(entry.path, patterns)}
     unused = patterns.unused()
     if unused:
         top_level = dict.fromkeys(dotted(entry.path[:1]) for entry in catalog.entries)
@@ -167,22 +178,33 @@ def _select_entries(catalog: Catalog, patterns: Patterns) -> dict[int, Entry]:
     return selected
 
 
-async def _read_value_texts(reader: CheckpointReader, entries: dict[int, Entry]) -> dict[int, str]:
+def _is_selected(path: EntryPath, patterns: Patterns) -> bool:
+    """What is attached is selected as `attached`, since a shell would take `#` for a comment."""
+    if path[0] == ATTACHED_KEY:
+        path = (ATTACHED_KEY.removeprefix("#"), *path[1:])
+    return patterns.match(path)
+
+
+async def _read_value_texts(reader: CheckpointReader, entries: dict[int, Entry]) -> dict[int, dict[EntryPath, str]]:
     """Returns the text of each of the user's plain values as its lowest rank saved it, by the entry's number.
+
+    Each text comes under its path. An attached config has one for each of its settings.
 
     A value that is not in meta.json is in that rank's receipt. If the receipt is damaged, all else is still shown.
     """
     texts = {}
     damaged_ranks = set()
     for number, entry in entries.items():
-        if not isinstance(entry, Value) or entry.path[0] in INTERNAL_KEYS:
+        if not isinstance(entry, Value) or entry.path[0] in (RANDOM_STATE_KEY, DATA_POSITION_KEY):
             continue
-        texts[number] = "<unreadable: run streamckpt verify>"
+        texts[number] = {entry.path: "<unreadable: run streamckpt verify>"}
         holder = reader.catalog.first_holder(entry)
         if holder in damaged_ranks and number not in reader.meta.values:
             continue
         try:
-            texts[number] = show_value(bytes(await reader.value(number, holder)))
+            stored = bytes(await reader.value(number, holder))
+            is_attached = entry.path[0] == ATTACHED_KEY
+            texts[number] = show_settings(entry.path, stored) if is_attached else {entry.path: show_value(stored)}
         except CorruptCheckpointError:
             damaged_ranks.add(holder)
     return texts
@@ -190,15 +212,17 @@ async def _read_value_texts(reader: CheckpointReader, entries: dict[int, Entry])
 
 def _make_overview(title: str, root: _Node, records: list[_Record]) -> Overview:
     """Gathers what the summary shows: the largest top-level entries first, and the least nested values first."""
-    parts = []
+    parts: list[Part] = []
     for name, node in sorted(root.children.items(), key=lambda item: -item[1].totals.nbytes):
         row = _node_rows(name, node)[0]
-        if name not in INTERNAL_KEYS and not row.value:
+        if name == ATTACHED_KEY:
+            parts.insert(0, Part(name, "", list_some(map(printable, node.children))))
+        elif name not in INTERNAL_KEYS and not row.value:
             parts.append(Part(name, row.kind, node.totals.describe()))
 
     tensors = [record for record in records if record["kind"] == "tensor"]
     values = [(record["name"], _describe_value(record)) for record in records if "value" in record]
-    values.sort(key=lambda name_and_text: name_and_text[0].count("."))
+    values.sort(key=lambda name_and_text: (name_and_text[0].startswith(ATTACHED_KEY), name_and_text[0].count(".")))
     return Overview(title, len(tensors), root.totals.bytes_by_dtype, parts, values)
 
 
@@ -218,6 +242,8 @@ def _make_record(catalog: Catalog, entry: Entry) -> _Record:
         record["target"] = dotted(entry.target)
     elif isinstance(entry, Container | Optimizer):
         record["type"] = entry.type
+        if isinstance(entry, Container) and entry.class_name is not None:
+            record["class"] = entry.class_name
     record["ranks"] = catalog.rank_sets[entry.ranks]
     return record
 
@@ -339,6 +365,6 @@ def _describe_kind(record: _Record) -> str:
         case "slot":
             return ""
         case "container" | "optimizer":
-            return str(record["type"])
+            return str(record.get("class", record["type"])).rpartition(".")[2]
         case kind:
             return str(kind)

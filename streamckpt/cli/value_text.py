@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from streamckpt.base.errors import CheckpointError
 from streamckpt.cli.output import ELLIPSIS, shorten
+from streamckpt.format.names import EntryPath, encode_key
+from streamckpt.format.typed import ENUM, Place, Typed, without_notes
 from streamckpt.format.value_types import ValueType
 from streamckpt.format.values import ValueCodec
 
@@ -47,6 +49,33 @@ def show_value(stored: bytes) -> str:
     return shorten(_full_text(stored), _VALUE_COLUMNS)
 
 
+def show_settings(path: EntryPath, stored: bytes) -> dict[EntryPath, str]:
+    """Returns each setting of the nested dicts that are stored at `path` as `show_value` would, under its own path."""
+    try:
+        return dict(_settings_in(path, _CODEC.loads(stored, _describe_typed)))
+    except (CheckpointError, ValueError):
+        return {path: show_value(stored)}
+
+
+def _settings_in(path: EntryPath, value: Any) -> Iterator[tuple[EntryPath, str]]:
+    if not isinstance(value, dict) or not value:
+        yield path, shorten(_LINE_BREAK.sub(" ", repr(value)), _VALUE_COLUMNS)
+        return
+    for key, item in value.items():
+        yield from _settings_in((*path, encode_key(str(key))), item)
+
+
+def _describe_typed(typed: Typed, place: Place) -> _StandIn:
+    """Such as `Best(step=3, loss=0.5)`, `Phase.MAIN` or `TorchVersion('2.13.0')`."""
+    class_name = typed.class_name.rpartition(".")[2]
+    if typed.kind == ENUM:
+        return _StandIn(f"{class_name}.{typed.fields.get('name')}")
+    parts = [f"{name}={value!r}" for name, value in without_notes(typed.fields).items()]
+    if typed.base is not None:
+        parts.insert(0, repr(typed.base))
+    return _StandIn(f"{class_name}({', '.join(parts)})")
+
+
 def show_both_values(first: bytes, second: bytes) -> tuple[str, str]:
     """Returns two stored values as `show_value` does, but cut so that their first difference is in view."""
     first_text = _full_text(first)
@@ -75,7 +104,7 @@ def _common_length(first: str, second: str) -> int:
 def _full_text(stored: bytes) -> str:
     """The value's `repr` on one line, or its stored JSON if there is no `repr` to be had here."""
     try:
-        text = repr(_CODEC.loads(stored))
+        text = repr(_CODEC.loads(stored, _describe_typed))
     except (CheckpointError, ValueError):  # A random generator needs torch, and Python refuses to write a huge int.
         return _json_text(stored)
     return _LINE_BREAK.sub(" ", text)  # Only NumPy breaks lines. In a string, `repr` has escaped them.

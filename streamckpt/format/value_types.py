@@ -142,7 +142,10 @@ def factory_name(value: defaultdict[Any, Any]) -> str | None:
     if factory is None:
         return None
     if factory not in FACTORIES.values():
-        raise UnsupportedValueError(f"a defaultdict can only be stored with a factory among {', '.join(FACTORIES)}")
+        raise UnsupportedValueError(
+            f"a defaultdict can only be stored with a factory among {', '.join(FACTORIES)}",
+            remedy="Make it a subclass of dict that has a __missing__ method.",
+        )
     return factory.__name__
 
 
@@ -212,7 +215,7 @@ def _split_numpy_dtype(dtype: np.dtype[Any]) -> Any:
         description = npy.dtype_to_descr(dtype)
         if npy.descr_to_dtype(description) == dtype:
             return description
-    raise cannot_store(f"NumPy values of dtype {dtype}")
+    raise cannot_store(f"NumPy values of dtype {dtype}", "Store the list that its tolist() gives.")
 
 
 def _join_numpy_dtype(description: Any) -> np.dtype[Any]:

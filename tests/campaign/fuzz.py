@@ -25,7 +25,8 @@ from streamckpt.format.codec import chunk_codec
 from streamckpt.sidecar import protocol
 from streamckpt.sidecar.framing import Connection
 from tests.campaign import damage
-from tests.support import models, sidecars
+from tests.state import test_typed_values as typed_values
+from tests.support import low_precision, models, sidecars
 from tests.support.formats import read_json, write_json
 from tests.support.ranks import passes_on_ranks
 
@@ -38,6 +39,15 @@ ODD = [
     *({"range": [0, 1 << 60, 1]}, {"numpy.array": ["<f8", [1 << 40], {"bytes": ""}]}, {"bytearray": 1 << 40}),
     json.loads("[" * 200 + "]" * 200),
 ]
+# The names and the parts of typed values and tensor subclasses.
+ODD_TYPED = [
+    *("os.system", "builtins.eval", "torch.Tensor", "torch.distributed.tensor.DTensor", "argparse.Namespace"),
+    *("torch.distributed.device_mesh.DeviceMesh", "torchao.optim.subclass_4bit.OptimState4bit", "x.Progress"),
+    *("__class__", "__dict__", "__init__", "__fields_set__", "__is_own_dict__", "flatten_spec", "${oc.env:HOME}"),
+    *("object", "namedtuple", "enum", "omegaconf", "getstate", "tensor_subclass", "local_shard", "str", "list", "dict"),
+    *({"typed": []}, {"typed": ["a", "object", None, {"dict": [1, 2]}]}, {"typed": ["a", "enum", [], {"dict": []}]}),
+    *({"BytesIO": [{"bytes": ""}, 1 << 50]}, {"tuple": [1 << 40, 1 << 20]}),
+]
 
 
 def _places(tree):
@@ -47,7 +57,7 @@ def _places(tree):
             yield from _places(tree[key])
 
 
-def mutate(chance, tree):
+def mutate(chance, tree, odd=ODD):
     places = list(_places(tree := copy.deepcopy(tree)))
     (holder, key), (other, other_key) = chance.choice(places), chance.choice(places)
     alike = [h[k] for h, k in places if k == key and isinstance(key, str)] or [other[other_key]]
@@ -59,7 +69,7 @@ def mutate(chance, tree):
     elif roll < 0.35 and isinstance(holder, list):
         holder.append(copy.deepcopy(holder[key]))
     else:
-        holder[key] = copy.deepcopy(chance.choice(alike if roll < 0.55 else ODD))
+        holder[key] = copy.deepcopy(chance.choice(alike if roll < 0.55 else odd))
     return tree
 
 
@@ -123,6 +133,49 @@ def _records(folder, count, seed):
 def records(folder, count, seed=0):
     damage.make_run(folder / "sharded")
     return passes_on_ranks(0, _records, folder, count, seed)[0]
+
+
+def _typed_state():
+    kinds = {name: make(2) for name, make in typed_values.MAKERS.items()}
+    low_bit = low_precision.build(0, "AdamW4bit", shapes=[(32, 128)])
+    quantized = low_precision.build(0, convert=low_precision.int8)["model"]
+    return {"top": kinds, "list": [make(2) for make in typed_values.MAKERS.values()], "quantized": quantized, **low_bit}
+
+
+def _typed_records(folder, count, seed):
+    chance, counts = random.Random(seed), Counter()
+    warnings.simplefilter("ignore")
+    low_precision.train(trained := _typed_state(), 0)
+    streamckpt.save(folder, trained, 2, attach={"config": {"rate": 1}})
+    path = folder / "step-00000002/meta.json"
+    meta = read_json(path)
+    catalog = meta["body"]["catalog"]
+    _cap_memory()
+    for _ in range(count):
+        what = chance.choice(["entry", "value"])
+        body = copy.deepcopy(meta["body"])
+        odd = chance.choice([ODD, ODD_TYPED, ODD_TYPED])
+        if what == "value":
+            typed = [key for key, value in body["values"].items() if isinstance(value, dict | list) and value]
+            key = chance.choice(typed)
+            body["values"][key] = mutate(chance, body["values"][key], odd)
+        else:
+            classes = [entry["path"] for entry in catalog["entries"] if "class_name" in entry]
+            near = [
+                i
+                for i, entry in enumerate(catalog["entries"])
+                if entry["path"] in classes or entry["path"][:-1] in classes
+            ]
+            index = chance.choice(near)
+            body["catalog"]["entries"][index] = mutate(chance, catalog["entries"][index], odd)
+        write_json(path, meta["head"], json.dumps(body))
+        with _capped(counts, what):
+            _use(folder, 2, _typed_state, chance)
+    return counts
+
+
+def typed_records(folder, count, seed=0):
+    return passes_on_ranks(0, _typed_records, folder, count, seed)[0]
 
 
 def _chunks(count, seed):

@@ -47,6 +47,10 @@ def test_fuzzed_records_give_only_our_errors(tmp_path):
     assert len(fuzz.records(tmp_path, 150)) == 4
 
 
+def test_fuzzed_class_names_and_fields_give_only_our_errors(tmp_path):
+    assert len(fuzz.typed_records(tmp_path, 200)) == 4
+
+
 def test_fuzzed_chunks_give_only_our_errors():
     assert fuzz.chunks(3000)["chunk refused"] > 2000
 

@@ -415,7 +415,7 @@ def _a_scheduler_after_a_new_split(run):
         return state | {"sched": torch.optim.lr_scheduler.LambdaLR(state["optim"], lambda step: 1)}
 
     streamckpt.save(run, make([[0, 1], [2, 3]][dist.get_rank()]))
-    with pytest.raises(streamckpt.ResizeError, match="(?s)sched.base_lrs.*same split"):
+    with pytest.raises(streamckpt.ResizeError, match="(?s)sched.base_lrs.*split of layers"):
         streamckpt.load(run, make([[0, 3], [1, 2]][dist.get_rank()]))
 
 

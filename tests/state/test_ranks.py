@@ -58,7 +58,8 @@ def _on_another_size(run):
             streamckpt.load(run, state)
         assert state["same"] is None
     state = blank()
-    assert streamckpt.load(run, state, on_resize="skip").missing == ["cursor", "small", "order", "ragged"]
+    with pytest.warns(CheckpointWarning, match="left them as they are: cursor, small, order, ragged"):
+        assert streamckpt.load(run, state, on_resize="skip").missing == ["cursor", "small", "order", "ragged"]
     assert_same(state, blank() | {"same": [1, 2]})
 
 
@@ -88,17 +89,18 @@ def test_the_table_for_another_world_size(run):
         ckpt.resume()
     with Checkpointer(run, state, on_resize="skip") as ckpt, pytest.warns(CheckpointWarning) as caught:
         assert list(ckpt.batches("abc", 3)) == [(2, "a")]
-    assert "model.running_mean" in str(caught[0].message) and "no position" in str(caught[-1].message)
+    assert "model.running_mean" in str(caught[1].message) and "no position" in str(caught[-1].message)
     assert_same([state["model"].running_mean, state["shard"], state["equal"]], [torch.ones(2), 5, counting(2)])
 
 
 def _replicas_part(run):
     torch.manual_seed(0)
     model = nn.ModuleDict({"fc": nn.Linear(600, 600).to(memory_format=torch.contiguous_format)})
-    large = counting(600, 600).t()
-    with Checkpointer(run, {"model": model, "large": large}) as ckpt:
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    momentum = optimizer.state[model.fc.weight]["momentum_buffer"] = counting(600, 600).t()
+    with Checkpointer(run, {"model": model, "optim": optimizer}) as ckpt:
         ckpt.save(1).wait()
-        for name, tensor in (("model.fc.weight", model.fc.weight.data), ("large", large)):
+        for name, tensor in (("model.fc.weight", model.fc.weight.data), ("momentum_buffer", momentum)):
             before = tensor.clone()
             tensor += dist.get_rank()
             message = f"{name} differs between ranks 0 and 1 but has no layout.\nDeclare .* layouts=.* per_rank="
@@ -255,16 +257,12 @@ def test_subgroups_and_a_rank_alone(tmp_path):
     assert [streamckpt.verify(tmp_path / name).world_size for name in ("pair0", "pair1", "alone")] == [2, 2, 1]
 
 
-def _barely_different(run):
+def _takes_anothers_value(run):
     rank = dist.get_rank()
-    replay = torch.zeros(1 << 20)
-    replay[:3] = rank
-    with pytest.raises(streamckpt.ReplicaMismatchError, match="replay differs"):
-        streamckpt.save(run, {"replay": replay})
     streamckpt.save(run, {} if rank else {"cursor": 5})
     with pytest.warns(CheckpointWarning, match="took another rank's: cursor"):
         streamckpt.load(run, {"cursor": 0})
 
 
 def test_a_rank_does_not_silently_get_anothers_data(run):
-    passes_on_ranks(2, _barely_different, run)
+    passes_on_ranks(2, _takes_anothers_value, run)

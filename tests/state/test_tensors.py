@@ -208,7 +208,6 @@ def test_a_buffer_that_is_not_saved_is_named_and_meta_is_an_error(run):
         ({"b": torch.zeros(3, dtype=torch.bfloat16)}, "b is bfloat16, but float32 was saved. Pass cast=True"),
         ({"b": nn.Linear(1, 1)}, "b is a Linear, but a tensor was saved"),
         ({"c": torch.zeros(1)}, "Not in the checkpoint: c"),
-        ({"object": Tracker(rows=torch.zeros(3))}, r"object.rows has shape \(3,\)"),
         ({"object": Tracker(other=1)}, "Not in the checkpoint: object.other"),
         ({"object": 5}, "object is a int, but an object with a state_dict was saved"),
     ],

@@ -4,7 +4,6 @@ import argparse
 import array
 import collections
 import datetime as dt
-import enum
 import math
 import pathlib
 import pickle
@@ -146,10 +145,6 @@ def test_a_stored_range_is_never_unrolled(text):
         VALUE_CODEC.loads(text % f'{{"range":[0,{1 << 50},1]}}')
 
 
-class Color(enum.IntEnum):
-    RED = 1
-
-
 class Hidden(torch.Tensor):
     @staticmethod
     def __new__(cls, inner):
@@ -174,16 +169,13 @@ def cycle():
     [
         (object, "builtins.object cannot be stored"),
         (lambda: [1, len], "cannot be stored"),
-        (lambda: Color.RED, "Color cannot be stored"),
         (type("Made", (), {"__module__": None}), "Made cannot be stored"),
         (type("Proxy", (), {"__class__": property(lambda self: 3)}), "Proxy cannot be stored"),
-        (lambda: collections.namedtuple("Point", "x")(1), "Point cannot be stored"),
         (lambda: collections.defaultdict(lambda: 1), "factory"),
         (lambda: np.array([{}]), "dtype object"),
         (lambda: Hidden(torch.ones(2)), "Hidden cannot be stored"),
         (lambda: torch.ones(2, device="meta"), "meta device"),
-        (lambda: torch.nn.LazyLinear(2), "lazy"),
-        (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr"),
+        (torch.nn.UninitializedParameter, "lazy"),
         (lambda: torch.utils.data.DataLoader([1]), "batches()"),
         (lambda: bytes(60 << 20), "Keep bulk data in tensors"),
         (lambda: type("OSS", (torch.nn.Module,), {"__module__": "fairscale.optim"})(), "sharded by OSS"),

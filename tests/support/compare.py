@@ -1,5 +1,7 @@
 """Exact comparison, and values whose every element says where it belongs."""
 
+import dataclasses
+import io
 import math
 import struct
 from collections import deque
@@ -54,3 +56,26 @@ def full(tensor):
 
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def local_parts(value):
+    """Nested state with all taken apart that `assert_same` cannot compare, down to this rank's plain tensors."""
+    cls = type(value)
+    if isinstance(value, torch.Tensor):
+        if hasattr(value, "placements"):
+            return [cls, value.placements, local_parts(value.detach().to_local())]
+        if hasattr(value, "__tensor_flatten__"):
+            names, context = value.__tensor_flatten__()
+            return [cls, repr(context), {name: local_parts(getattr(value, name)) for name in names}]
+        if value.is_quantized:
+            return [value.int_repr(), value.dequantize()]
+        return value.to_dense()
+    if isinstance(value, io.BytesIO):
+        return [cls, value.getvalue(), value.tell()]
+    if dataclasses.is_dataclass(value):
+        return [cls, local_parts(vars(value))]
+    if isinstance(value, dict):
+        return [cls, {key: local_parts(item) for key, item in sorted(value.items(), key=lambda pair: repr(pair[0]))}]
+    if isinstance(value, list | tuple):
+        return [cls, [local_parts(item) for item in value]]
+    return value

@@ -42,7 +42,7 @@ def bind_added_groups(binding: Binding, path: EntryPath, view: OptimizerView, sl
                 if getattr(binding.saved.first_entry(binding.saved.root.find(slot.name)), "role", "") == "trainable":
                     tensor.requires_grad_(True)
         offers.accept(slot_paths)
-        log.info("added %d parameter groups to %s, as the saved run had done", len(groups), show_path(path))
+        log.warning("added %d parameter groups to %s, which the saved run had added", len(groups), show_path(path))
 
     return add
 

@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 
-from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.base.errors import HostMemoryError, UnsupportedValueError
 from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
-from streamckpt.format.names import EntryPath, decode_key, dotted, starts_with
+from streamckpt.format.names import EntryPath, decode_key, dotted, lies_in
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
+from streamckpt.state.compat import torch_private
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.module_trial import ModuleMisfits, try_on_module
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
+from streamckpt.state.restore.targets import require_host_memory
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor, local_shards
+from streamckpt.state.tensors.subclasses import local_tensor_of
 from streamckpt.state.values.containers import ABSENT
 
 _EXTRA_STATE = BindContext(in_state_dict=True, takes_anything=True)
@@ -85,12 +88,27 @@ class _ModuleBinder:
         if versions is not None:
             view.assume_versions(versions)
         restored = {name: builder() for name, builder in self._builders.items()}
+        restored |= self._copies_for_own_load(restored)
         if not any(self._offered):
             view.load(restored)
         elif self._binding.offers.is_trial:
             try_on_module(self._binding.offers, self._path, view, restored, self._offered)
         else:
             view.module.load_state_dict(view.state_dict_to_load(restored, without=self._offered.unsaved))
+
+    def _copies_for_own_load(self, restored: dict[EntryPath, Any]) -> dict[EntryPath, Any]:
+        """Copies of the live tensors that a module's own code will load. It may reset or replace its own ones first."""
+        if not self._adaptive:
+            return {}
+        copies = {}
+        copies_by_id: dict[int, Any] = {}  # Tied names keep one tensor.
+        for name, item in self._view.items.items():
+            is_live = restored.get(name, item) is item and isinstance(item, torch.Tensor) and is_dense(item)
+            if is_live and self._lies_in_adaptive(name) and not torch.nn.parameter.is_lazy(item):
+                if id(item) not in copies_by_id:
+                    copies_by_id[id(item)] = _copy_if_room(item)
+                copies[name] = copies_by_id[id(item)]
+        return copies
 
     def _saved_versions(self, node: SavedNode) -> dict[EntryPath, int] | None:
         """The versions that the submodules were saved with, by name. None if the checkpoint does not tell."""
@@ -143,10 +161,13 @@ class _ModuleBinder:
 
     @functools.cached_property
     def _adaptive(self) -> set[EntryPath]:
-        return set() if self._options.is_state_dict else registry.adaptive_paths(self._view)
+        return registry.adaptive_paths(self._view)
+
+    def _lies_in_adaptive(self, name: EntryPath) -> bool:
+        return () in self._adaptive or lies_in(name, self._adaptive)
 
     def _may_adapt(self, name: EntryPath) -> bool:
-        return any(starts_with(name, prefix) for prefix in self._adaptive)
+        return not self._options.is_state_dict and self._lies_in_adaptive(name)
 
     def _is_offered(self, name: EntryPath) -> bool:
         return self._binding.offers.includes((*self._path, *name), self._view.module)
@@ -186,6 +207,19 @@ class _ModuleBinder:
         items = [self._view.items[unsaved] for unsaved in sorted(self._offered.unsaved)]
         alike = [item for item in items if is_dtensor(item) and isinstance(entry, Tensor) and item.shape == entry.shape]
         self._bind_item(name, leaf, torch.zeros_like(alike[0]) if alike else ABSENT, IN_STATE_DICT)
+
+
+def _copy_if_room(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the same device. If there is no room for one, another name for the same memory must do."""
+    if torch_private.is_sharded_tensor(tensor):
+        return tensor
+    alias = tensor.detach()
+    try:
+        if alias.is_cpu:
+            require_host_memory(2 * local_tensor_of(alias).nbytes)
+        return alias.clone()
+    except (torch.OutOfMemoryError, HostMemoryError):
+        return alias
 
 
 def bind_module_as_dict(

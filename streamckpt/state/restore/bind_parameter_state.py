@@ -39,7 +39,12 @@ def bind_parameter_state(
     """Binds the state of `parameter`. The builder returns its dict, or None if it is to have no state."""
     first = pairs[0].saved
     path = first.node.path
-    if not parameter.numel() and not pairs[0].member.steps_when_empty:
+    if path in binding.options.afresh:
+        for pair in pairs:
+            binding.ledger.take_subtree(pair.saved.node)
+        binding.ledger.refuse_resizing(path)
+        return None
+    if not parameter.numel() and (not pairs[0].member.steps_when_empty or _has_only_others_state(binding, first)):
         binding.ledger.take_subtree(first.node)
         return lambda: None
     keys = first.state_keys()
@@ -54,7 +59,7 @@ def bind_parameter_state(
         builders[key] = _bind_item(binding, bind_entry, key, parameter, pairs, live_items.get(key, ABSENT))
     if len(binding.ledger.findings.skipped) > skipped_before and not live_items.keys() >= builders.keys():
         # An optimizer cannot step with a part of a parameter's state, so that parameter begins afresh.
-        binding.ledger.refuse_resizing(path)
+        binding.ledger.findings.afresh.append(path)
         return None
     if not any(builders.values()) and not binding.options.selects(path):
         return None
@@ -68,6 +73,14 @@ def bind_parameter_state(
     if first.slot.keys is None and not kept:  # It had not been stepped when it was saved.
         return lambda: None
     return lambda: build_items(builders) | kept
+
+
+def _has_only_others_state(binding: Binding, saved: SavedSlot) -> bool:
+    """Whether this rank saved no state for a parameter, and some of the other ranks' is each one's own."""
+    if saved.is_own:
+        return False
+    copies = [binding.saved.choose_copy(node) for node in saved.node.walk()]
+    return any(copy and (copy.differs or getattr(copy.entry, "scope", "") == "rank_bound") for copy in copies)
 
 
 def _bind_item(
@@ -110,7 +123,9 @@ def _bind_item(
     if not is_dtensor(live):
         live = _factor_like(parameter, slot, entry)
     context = BindContext(in_state_dict=True, device_for=device_for)
-    builders = [bind_entry(node.path, node, live, context) for node in nodes]
+    # It may be about this rank's part of a flat parameter. The members that it had no part of then do not count.
+    own_nodes = [node for pair, node in zip(pairs, nodes, strict=True) if pair.saved.is_own]
+    builders = [bind_entry(node.path, node, live, context) for node in own_nodes or nodes]
     if builders[0] is None:
         return None
     return lambda: _common_value(path, [builder() for builder in builders if builder])

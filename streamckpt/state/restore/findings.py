@@ -39,7 +39,7 @@ Mismatch = TensorMismatch | TieMismatch | OtherMismatch
 class Findings(Struct):
     """The names that a restore must tell the user about.
 
-    The first four lists end up in its result or in an error, and the next two decide on a trial (see offers.py).
+    The first four lists end up in its result or in an error, and the next three call for another binding.
     `diagnostics.py` has a warning for each of the others.
     """
 
@@ -47,6 +47,7 @@ class Findings(Struct):
     left_unchanged: list[EntryPath] = []  # Left out on purpose, as an omitted parameter is.
     unsaved_buffers: list[EntryPath] = []  # Non-persistent buffers.
     unresizable: list[EntryPath] = []  # Saved for each rank, with no copy that is meant for this one.
+    afresh: list[EntryPath] = []  # Parameters' slots that are skipped whole, which all ranks must do alike.
     adaptable: list[EntryPath] = []  # Misfits that their object's own load might take.
     adaptable_if_unexpected: list[EntryPath] = []  # The same, if no rank has a place for them.
     skipped: list[EntryPath] = []  # Unresizable, and left as they are because of `on_resize="skip"`.

@@ -73,6 +73,11 @@ class Fit:
         unexpected = [node.path for node in left_over if wanted[node.entries[0]]]
         self._unexpected = list(filter(self._options.selects, unexpected))
 
+    @property
+    def afresh(self) -> frozenset[EntryPath]:
+        """As in `Findings`."""
+        return frozenset(self._findings.afresh)
+
     def misfits_to_offer(self) -> set[EntryPath]:
         """What does not fit, but lies in an object whose own load might take it."""
         if_unexpected = set(self._findings.adaptable_if_unexpected)
@@ -109,7 +114,7 @@ class Fit:
             raise ResizeError(
                 f"{diagnostics.list_names(self._findings.unresizable)}: each of {self._saved_world_size} ranks saved "
                 f"its own in {name}, and no copy is meant for a rank of these {self._world_size}.",
-                remedy="Use the world size and the layout that saved them, or pass on_resize='skip' to leave them be.",
+                remedy="Use the same world size, sharding and split of layers, or pass on_resize='skip' to go without.",
             )
         diagnostics.check_only(self._saved, self._options.only)
 

@@ -63,7 +63,7 @@ class Ledger:
                 self.findings.from_lowest_rank.append(path)
             return True
 
-        # A rank-bound entry, such as the position in the data, is wrong for any other rank, even if all were equal.
+        # A rank-bound entry, such as one that `per_rank` matches, is wrong for any other rank, even if all were equal.
         is_rank_bound = getattr(copy.entry, "scope", "") == "rank_bound"
         role = getattr(copy.entry, "role", "")
         if not is_rank_bound and not copy.differs:

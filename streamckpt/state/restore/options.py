@@ -29,6 +29,8 @@ class RestoreOptions:
     is_state_dict: bool = False
     # Not an argument: the only entries to restore, in a trial.
     within: frozenset[EntryPath] | None = None
+    # Not an argument: the slots that some rank has had to skip, so that their parameters begin afresh on all.
+    afresh: frozenset[EntryPath] = frozenset()
 
     def __post_init__(self) -> None:
         check_choice("on_resize", self.on_resize, OnResize)

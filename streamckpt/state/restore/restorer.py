@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -130,9 +131,10 @@ class Restorer:
         (source, restore), fit = self._bind_on_all_ranks(prepare)
         misfits = fit.misfits_to_offer()
         fit.require(but_for=misfits)
-        if misfits:
+        if misfits or fit.afresh:
+            self._options = dataclasses.replace(self._options, afresh=fit.afresh)
             del restore, fit  # They hold the new tensors of a plan that is void.
-            restore, fit = self._bind_after_trial(source, Offers(misfits))
+            restore, fit = self._bind_again(source, Offers(misfits))
         unmatched = fit.conclude()
 
         self._restore = restore
@@ -159,21 +161,24 @@ class Restorer:
         )
         return prepared, Fit(prepared.restore, reports, prepared.source.head.world_size)
 
-    def _bind_after_trial(self, source: CheckpointSource, offers: Offers) -> tuple[InPlaceRestore, Fit]:
-        """Collective. Lets the objects adapt to what does not fit, binds them anew, and raises unless all fits then."""
+    def _bind_again(self, source: CheckpointSource, offers: Offers) -> tuple[InPlaceRestore, Fit]:
+        """Collective. Lets the objects adapt to any `offers`, binds them anew, and raises unless all fits then."""
         ranks = self._ranks
-        trial, is_impossible = ranks.agree_and_gather(
-            self._call, lambda: self._bind(source, offers).restore, lambda own: bool(own.ledger.mismatches), bool
-        )
-        if not any(is_impossible):
-            trial.try_out(ranks, self._call)
-        offers.is_trial = False
+        if_changed: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if offers.is_trial:
+            trial, is_impossible = ranks.agree_and_gather(
+                self._call, lambda: self._bind(source, offers).restore, lambda own: bool(own.ledger.mismatches), bool
+            )
+            if not any(is_impossible):
+                trial.try_out(ranks, self._call)
+            if_changed = trial.changing()
+            offers.is_trial = False
+            del trial
+
         outcomes = ranks.gather(self._call, lambda: (offers.has_changed, offers.complaints), tuple[bool, list[str]])
         has_changed = any(has_changed for has_changed, _ in outcomes)
         self.has_begun_writing = has_changed
-
-        with trial.changing() if has_changed else contextlib.nullcontext():
-            del trial
+        with if_changed if has_changed else contextlib.nullcontext():
             (_, restore), fit = self._bind_on_all_ranks(lambda: self._bind(source, offers))
             fit.require(has_changed=has_changed, notes=union(complaints for _, complaints in outcomes))
         return restore, fit

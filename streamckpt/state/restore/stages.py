@@ -6,6 +6,7 @@ A key that this rank lacks is usually one that its object has yet to create. Her
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,8 +43,7 @@ class Stages:
         if not lacking:
             return {}
         dtensors = list(_dtensors_in(node, live_items))
-        is_cut = any(is_cut_anew(self._saved, child, local_shards(live)) for child, live in dtensors)
-        if is_own and not is_cut and not self._has_lost_parameters:
+        if is_own and not any(itertools.starmap(self._has_moved, dtensors)) and not self._has_lost_parameters:
             return {}
 
         is_on_a_stage = any(live.device_mesh.size() < _world_size() for _, live in dtensors)
@@ -55,6 +55,11 @@ class Stages:
             elif is_on_a_stage and self._holds_sharded(node.children[key]):
                 verdicts[key] = False
         return verdicts
+
+    def _has_moved(self, node: SavedNode, dtensor: Any) -> bool:
+        """Whether this rank has other elements of a DTensor than it saved."""
+        copy = self._saved.choose_copy(node)
+        return copy is not None and (not copy.is_own or is_cut_anew(self._saved, node, local_shards(dtensor)))
 
     def _has_parameter_in(self, key: str) -> bool | None:
         """Whether this rank has the parameter that a key such as `state.fc.weight.step` names, or else None."""

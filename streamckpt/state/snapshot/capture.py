@@ -161,7 +161,7 @@ class StateWalker:
                 stateful=context.stateful,
             )
         )
-        self.children(path, container.items, context._replace(stateful=False))
+        self.children(path, container.items, context._replace(stateful=False, is_nested=True))
 
     def walk_composite(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         """Records a tensor subclass as its inner tensors."""

@@ -40,6 +40,7 @@ class CaptureContext(NamedTuple):
         rank_bound: Whether the value has meaning only on the rank that saves it.
         deferred: Whether a tensor's copy may wait until the next optimizer step.
         stateful: Whether the value is what some object's `state_dict()` returned.
+        is_nested: Whether it lies in a container, and so is no item of a module's own state dict.
     """
 
     role: Role = ""
@@ -47,6 +48,7 @@ class CaptureContext(NamedTuple):
     rank_bound: bool = False
     deferred: bool = False
     stateful: bool = False
+    is_nested: bool = False
 
 
 class TensorViews(Struct):
@@ -154,7 +156,7 @@ class EntryRecorder:
         role = context.role
         if is_parameter and role in ("", "buffer"):
             role = "trainable" if value.requires_grad else "frozen"
-        if context.role and form != "numpy":
+        if context.role and not context.is_nested and form != "numpy":
             form = "tensor"  # A module loads as its `state_dict()`, in which even parameters are plain tensors.
 
         wrapper = value if type(value) not in ORDINARY_TYPES and _counts_its_own_changes(value) else None

@@ -45,7 +45,7 @@ def checked_tensor(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         raise UnsupportedValueError("it is on the meta device, so it has no memory. Allocate it, as with to_empty()")
     if tensor.is_nested:
-        raise cannot_store(f"a nested tensor of {tensor.dtype}")
+        raise cannot_store(f"a nested tensor of {tensor.dtype}", "Store the list that its unbind() gives.")
     if tensor.dtype not in DTYPE_NAMES:
         raise cannot_store(f"a tensor of {tensor.dtype}")
     span = tensor.numel()  # How many elements of its storage it reaches across.

@@ -28,9 +28,11 @@ from streamckpt.state.values.container_types import (
 
 ABSENT: Any = object()  # Stands where the live state has nothing, not even None.
 _MAX_SPLIT_DICT_SIZE = 1000  # A larger dict of plain values is stored as one entry.
+_COMPRESSED_LAYOUTS = {name: getattr(torch, name) for name in ("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")}
 SEQUENCE_NAMES = [cls.__name__ for cls in SEQUENCE_TYPES]
 # The type of the container, and the key of its one item, that stands for a DTensor whose shards are each rank's own.
 LOCAL_SHARD = "local_shard"
+_DENSE_REMEDY = "Convert it with to_dense(), dequantize() or unbind()."
 
 
 class Parts:
@@ -104,6 +106,7 @@ CONSTRUCTORS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
     "tuple": lambda items, _: tuple(items.values()),
     "deque": lambda items, maxlen: deque(items.values(), maxlen),
     "sparse_coo": lambda items, _: torch.sparse_coo_tensor(**items, check_invariants=True),
+    "sparse_compressed": lambda items, _: _join_compressed(**items),
     "quantized": lambda items, _: torch_private.quantized(**items),
     OBJECT: lambda items, _: without_notes(items),
     NAMED_TUPLE: lambda items, _: tuple(items.values()),
@@ -217,9 +220,28 @@ def _split_tensor(tensor: torch.Tensor) -> SplitContainer:
         indices, values = torch_private.sparse_parts(tensor.detach())
         items = {"indices": indices, "values": values, "size": tensor.shape, "is_coalesced": tensor.is_coalesced()}
         return SplitContainer("sparse_coo", items)
+    if tensor.layout in _COMPRESSED_LAYOUTS.values() and not is_dtensor(tensor):
+        return SplitContainer("sparse_compressed", _compressed_items(tensor.detach()))
     if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
         return SplitContainer("quantized", _quantized_items(tensor))
-    raise cannot_store(f"a tensor of {tensor.dtype} with layout {tensor.layout}")
+    raise cannot_store(f"a tensor of {tensor.dtype} with layout {tensor.layout}", _DENSE_REMEDY)
+
+
+def _compressed_items(tensor: torch.Tensor) -> dict[str, Any]:
+    is_by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    return {
+        "compressed": tensor.crow_indices() if is_by_rows else tensor.ccol_indices(),
+        "plain": tensor.col_indices() if is_by_rows else tensor.row_indices(),
+        "values": tensor.values(),
+        "size": tensor.shape,
+        "layout": str(tensor.layout).removeprefix("torch."),
+    }
+
+
+def _join_compressed(compressed: Any, plain: Any, values: Any, size: Any, layout: str) -> torch.Tensor:
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, size, layout=_COMPRESSED_LAYOUTS[layout], check_invariants=True
+    )
 
 
 def _quantized_items(tensor: torch.Tensor) -> dict[str, Any]:
