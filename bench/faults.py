@@ -41,7 +41,12 @@ PARTS = {
     "company": lambda folder, n: company.campaign(folder / "run", folder / "mirror", 400, n),
     "outages": _outages,
     "damage": lambda folder, n: damage.campaign(folder / "run", 10_000, n),
-    "fuzz": lambda folder, n: fuzz.records(folder, 4000, n) + fuzz.chunks(200_000, n) + fuzz.sockets(folder, 2000, n),
+    "fuzz": lambda folder, n: (
+        fuzz.records(folder, 4000, n)
+        + fuzz.typed_records(folder / "typed", 3000, n)
+        + fuzz.chunks(200_000, n)
+        + fuzz.sockets(folder, 2000, n)
+    ),
     "machine": _machine,
 }
 

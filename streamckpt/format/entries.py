@@ -56,13 +56,15 @@ class Container(_Entry, tag="container", kw_only=True, frozen=True):
     keys: tuple[str, ...] = ()  # The path components of its items, in their order.
     detail: str | int | None = None  # The name of a defaultdict's factory, or a deque's maxlen.
     class_name: str | None = None  # Of a typed value, whose kind is then `type`. It is never imported.
+    metadata: str | None = None  # Of a module's state dict: the typed JSON of what it says of its submodules, by name.
 
 
 class Module(_Entry, tag="module", kw_only=True, frozen=True):
     """A torch module. Its state dict lies below it, with each key split at its dots."""
 
-    # The (path, version) pairs of the submodules whose classes set one, torch's own apart. None if that is unknown.
-    versions: tuple[tuple[EntryPath, int], ...] | None = None
+    # The typed JSON of what its state dict says of it, such as its version. If the outermost module has this, each
+    # submodule that lacks it has the default.
+    metadata: str | None = None
     # These three are set for a Hugging Face model.
     config: str | None = None  # The text of its config.json.
     generation_config: str | None = None  # The text of its generation_config.json.

@@ -65,6 +65,7 @@ def test_secrets_are_masked(run, call):
         "options": argparse.Namespace(credentials={"user": "SECRET3"}, url="s3://me:SECRET4@bucket/run"),
         "argv": ["train.py", "--hf-token=SECRET5", "--password", "SECRET6", "--rate=0.1"],
         "object": type("Client", (), {"__repr__": lambda self: "SECRET7"})(),
+        "command": "train.py --fast --hub-token SECRET9 --rate 0.1",
         "eos_token": "</s>",
         "max_tokens": 5,
         "tokenizer": "gpt2",
@@ -73,6 +74,7 @@ def test_secrets_are_masked(run, call):
     assert not any(b"SECRET" in data for data in files_of(run).values())
     recorded = streamckpt.load(run).attached["config"]
     assert recorded["argv"] == ["train.py", "--hf-token=***", "--password", "***", "--rate=0.1"]
+    assert recorded["command"] == "train.py --fast --hub-token *** --rate 0.1"
     assert recorded["deep"]["home"] == "${oc.env:HOME}"
     assert [recorded[name] for name in ("eos_token", "max_tokens", "tokenizer")] == ["</s>", 5, "gpt2"]
 

@@ -26,6 +26,7 @@ def _class(name, kind):
         return
     if issubclass(kind, tuple):
         yield f"{name} is the tuple ({', '.join(kind._fields)})"
+        yield from (f"{name}.{extra}" for extra in inspect.get_annotations(kind) if extra not in kind._fields)
     elif dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind) if field.name[0] != "_")
     if name in ("Checkpointer", "Layout", "Parts"):  # The others are only ever returned.

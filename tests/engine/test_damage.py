@@ -97,7 +97,7 @@ def grow(path):
         (lambda path: flip(path, -9), CorruptCheckpointError, "checksum does not match"),
         (lambda path: path.write_bytes(b"{" * (3 << 20)), CorruptCheckpointError, "longer than"),
         (grow, CorruptCheckpointError, "larger than"),
-        (lambda path: flip(path, path.read_bytes().index(b'1,"body_size'), 2), CorruptCheckpointError, "checksum"),
+        (lambda path: flip(path, path.read_bytes().index(b'2,"body_size'), 1), CorruptCheckpointError, "checksum"),
         (make_newer, streamckpt.FormatVersionError, "format 3, and this streamckpt reads up to format 2.\nUpgrade"),
     ],
     ids=["head", "body", "endless line", "oversized", "version", "newer"],

@@ -190,7 +190,7 @@ def _trains_on_while_storage_stalls(url, strategy):
 
 
 def _resized(url):
-    with pytest.warns(streamckpt.CheckpointWarning, match="random"):
+    with pytest.warns(streamckpt.CheckpointWarning, match="random|data.position"):
         return fit(url, "model parallel", "plain", 1, {"max_epochs": 2}, on_resize="skip")[0]
 
 

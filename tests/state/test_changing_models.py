@@ -1,5 +1,6 @@
 """Models that change: an object's own load gets its chance, and what it does not take is refused as ever."""
 
+import contextlib
 import copy
 import logging
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -133,6 +135,84 @@ def test_a_module_is_told_the_version_that_was_saved(run, saved_class):
     assert_loads_as_by_torch(run, saved, lambda: with_adam(nn.Sequential(Halved(4, 2))))
 
 
+class Wrapper:
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return {"model": self.model.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+
+
+@pytest.mark.parametrize("saved_class", [nn.Linear, Halved])
+def test_the_saved_version_follows_the_weights_on_every_way(run, saved_class):
+    saved = nn.Sequential(saved_class(4, 2))
+    wrapped = nn.DataParallel(checkpoint_wrapper(saved))
+    streamckpt.save(run, {"model": wrapped, "wrapper": Wrapper(saved), "best": copy.deepcopy(saved.state_dict())})
+    expected = nn.Sequential(Halved(4, 2))
+    expected.load_state_dict(copy.deepcopy(saved.state_dict()))
+    for load in [
+        lambda model: streamckpt.load(run, {"net": model}, rename={"model": "net"}),
+        lambda model: streamckpt.load(run, {"model": checkpoint_wrapper(model)}),
+        lambda model: streamckpt.load(run, {"best": model}),
+        lambda model: streamckpt.load(run, {"model.0": model[0]}),
+        lambda model: streamckpt.load(run, {"wrapper": Wrapper(model)}),
+        lambda model: model.load_state_dict(streamckpt.load(run).state["model"]),
+        lambda model: model.load_state_dict(streamckpt.load(run, {"best": None}).state["best"]),
+        lambda model: streamckpt.load_full_state_dict(model, streamckpt.full_state_dict(saved)),
+    ]:
+        live = nn.Sequential(Halved(4, 2))
+        load(live)
+        assert_same(live.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"exclude": "model.0.weight"}, {"only": "*.bias"}, {}], ids=str)
+def test_a_weight_that_is_not_restored_is_not_converted_either(run, options):
+    streamckpt.save(run, {"model": nn.Sequential(nn.Linear(4, 2, bias=bool(options)))})
+    model = nn.Sequential(Halved(4, 2))
+    before = model[0].weight.detach().clone()
+    with contextlib.nullcontext() if options else pytest.raises(streamckpt.StateMismatchError, match="Nothing was"):
+        streamckpt.load(run, {"model": model}, **options)
+    assert_same(model[0].weight.detach(), before)
+
+
+def shifting_net():
+    def shift(module, state, *_):
+        if "0.weight" in state:
+            shifted = {f"{int(key[0]) + 1}{key[1:]}": value for key, value in state.items()}
+            state.clear()
+            state.update(shifted)
+
+    model = nn.Sequential(nn.Identity(), nn.Linear(4, 4), nn.Linear(4, 4))
+    model.register_load_state_dict_pre_hook(shift)
+    return model
+
+
+def test_a_hook_shifts_layers_onto_each_others_names(run):
+    saved = trained(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    assert_loads_as_by_torch(run, saved, lambda: with_adam(shifting_net()))
+
+
+def test_a_renamed_key_that_has_no_place_is_unexpected_under_its_new_name(run):
+    saved = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4, bias=False))
+    streamckpt.save(run, {"model": saved})
+    model = shifting_net()
+    with pytest.raises(streamckpt.StateMismatchError, match="(?s)Not in the state: model.3.weight.*strict=False"):
+        streamckpt.load(run, {"model": model})
+    assert streamckpt.load(run, {"model": model}, strict=False).unexpected == ["model.3.weight"]
+    assert_same(list(model.parameters()), list(saved[:2].parameters()))
+
+
+def test_a_lazy_layer_inside_another_object(run):
+    saved = nn.LazyLinear(2)
+    saved(torch.ones(3))
+    streamckpt.save(run, {"wrapper": Wrapper(saved)})
+    live = streamckpt.load(run, {"wrapper": Wrapper(nn.LazyLinear(2))}).state["wrapper"].model
+    assert_same(live.state_dict(), saved.state_dict())
+
+
 class Caching(nn.Linear):
     def _load_from_state_dict(self, state, prefix, *arguments):
         if f"{prefix}cache" in state:
@@ -144,6 +224,37 @@ def test_a_load_creates_a_buffer(run):
     saved = trained(Caching(4, 2))
     saved["model"].register_buffer("cache", counting(3))
     assert_loads_as_by_torch(run, saved, lambda: with_adam(Caching(4, 2)))
+
+
+def test_a_load_gives_a_buffer_the_saved_dtype_but_may_not_convert_unasked(run):
+    saved = trained(Caching(4, 2))
+    saved["model"].register_buffer("cache", counting(3, start=1 << 40, dtype=torch.int64))
+
+    def make(cls):
+        model = cls(4, 2)
+        model.register_buffer("cache", torch.zeros(3))
+        return with_adam(model)
+
+    assert_loads_as_by_torch(run, saved, lambda: make(Caching))
+    live = make(lambda *sizes: hooked(nn.Linear(*sizes)))
+    with pytest.raises(streamckpt.StateMismatchError, match="(?s)Nothing was changed.*model.cache is float32"):
+        streamckpt.load(run, live)
+    assert_same(live["model"].cache, torch.zeros(3))
+
+
+def _creates_on_one_rank(run):
+    torch.manual_seed(0)
+    saved = Caching(4, 2)
+    if dist.get_rank():
+        saved.register_buffer("cache", counting(3))
+    streamckpt.save(run, {"model": saved, "queue": Queue(**{"ab"[dist.get_rank()]: counting(1)})})
+    assert_same(streamckpt.load(run, {"model": Caching(4, 2)}).state["model"].state_dict(), saved.state_dict())
+    with pytest.warns(streamckpt.CheckpointWarning, match="took another rank's: queue.b, queue.a"):
+        streamckpt.load(run, {"queue": Queue(a=torch.ones(1), b=torch.ones(1))})
+
+
+def test_what_one_rank_has_created_is_not_silently_given_to_another(run):
+    passes_on_ranks(2, _creates_on_one_rank, run)
 
 
 class TwoHeads(nn.Module):
@@ -236,7 +347,10 @@ class Renaming(Queue):
 
 class Copying(Queue):
     def load_state_dict(self, state):
+        history = list(state["history"])
+        self.history.clear()
         self.rows.copy_(state["rows"])
+        self.history += history
 
 
 @pytest.mark.parametrize(
@@ -255,14 +369,17 @@ def test_an_objects_own_load_resizes_and_renames(run, saved, live, expected):
 
 @pytest.mark.parametrize(
     ("saved", "cls", "message"),
-    [(Queue(rows=counting(5)), Copying, "queue.rows has shape"), (Queue(items=1), Queue, "checkpoint: queue.rows")],
+    [
+        (Queue(rows=counting(5), history=[]), Copying, "queue.rows has shape"),
+        (Queue(items=1), Queue, "checkpoint: queue.rows"),
+    ],
 )
 def test_an_object_that_cannot_take_it_is_left_as_it_was(run, saved, cls, message):
     streamckpt.save(run, {"queue": saved})
-    live = cls(rows=torch.zeros(2))
+    live = cls(rows=torch.zeros(2), history=[1, 2])
     with pytest.raises(streamckpt.StateMismatchError, match=f"(?s)Nothing was changed.*{message}"):
         streamckpt.load(run, {"queue": live})
-    assert_same(vars(live), {"rows": torch.zeros(2)})
+    assert_same(vars(live), {"rows": torch.zeros(2), "history": [1, 2]})
 
 
 def unfreezing_run(run, total):

@@ -313,7 +313,7 @@ def test_state_follows_positions_when_one_side_has_no_model(run, saved_with_mode
         (lambda model: optim.Adamax(model.parameters()), "optim is a Adamax, but a Adam was saved"),
         (lambda model: optim.SGD(model.parameters()), "optim is a SGD, but a Adam was saved"),
         (
-            lambda model: optim.Adam([{"params": model[0].parameters()}, {"params": model[2].bias}]),
+            lambda model: optim.Adam([{"params": model[0].parameters()}, {"params": []}]),
             "Not in the state: optim.state.model.2.weight",
         ),
         (

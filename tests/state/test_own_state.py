@@ -7,11 +7,12 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import streamckpt
 from streamckpt import Checkpointer, CheckpointWarning
 from streamckpt.state.tensors.checksums import weighted_sums
-from tests.support import models
+from tests.support import low_precision, models
 from tests.support.compare import assert_same, counting, local_parts
 from tests.support.ranks import passes_on_ranks
 
@@ -238,3 +239,44 @@ def _optimizers_move(folder):
 
 def test_an_object_with_an_optimizer_for_each_chunk_is_split_anew(tmp_path):
     passes_on_ranks(2, _optimizers_move, tmp_path)
+
+
+class Training:
+    """One object around a model and its optimizer, whose state dict has no moments until the first step."""
+
+    def __init__(self, model, optimizer):
+        self.parts = {"model": model, "optim": optimizer}
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+def square_tensor_parallel(init):
+    torch.manual_seed(init)
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    return Training(model, torch.optim.Adam(model.parameters(), foreach=False))
+
+
+def _moments_inside_an_object(folder):
+    saved = square_tensor_parallel(0)
+    saved.parts["model"](torch.ones(1, 4)).sum().backward()
+    saved.parts["optim"].step()
+    pairs = {"square": (saved, square_tensor_parallel(1))}
+    for rows in (128, 129):  # With 129, only one rank's shard is quantized.
+        states = [low_precision.build(init, "AdamW4bit", None, [(rows, 64)], is_sharded=True) for init in (0, 1)]
+        low_precision.train(states[0], 0)
+        pairs[f"low bit {rows}"] = [Training(*state.values()) for state in states]
+    for name, (saved, live) in pairs.items():
+        streamckpt.save(folder / name, {"training": saved})
+        streamckpt.load(folder / name, {"training": live})
+        assert_same(local_parts(live.state_dict()), local_parts(saved.state_dict()), name)
+
+
+@pytest.mark.slow
+def test_the_new_moments_of_an_optimizer_inside_an_object_are_sharded_as_they_were(tmp_path):
+    passes_on_ranks(2, _moments_inside_an_object, tmp_path)

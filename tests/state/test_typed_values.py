@@ -8,6 +8,7 @@ import functools
 import io
 import pickle
 import sys
+import threading
 import typing
 
 import pydantic
@@ -45,6 +46,9 @@ class Progress:
     @functools.cached_property
     def doubled(self):
         return 2 * self.tokens
+
+    def halved(self):
+        return self.tokens / 2
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -110,6 +114,24 @@ def settings(number):
     return made
 
 
+@dataclasses.dataclass
+class Point:
+    x: int = 0
+
+
+@dataclasses.dataclass
+class Schema:
+    best: Point | None
+    points: list[Point]
+
+
+def with_cache(number):
+    progress = Progress()
+    if number:
+        progress.doubled = number
+    return progress
+
+
 def buffer(number):
     made = io.BytesIO(b"abc" * number)
     made.seek(number)
@@ -137,6 +159,9 @@ MAKERS = {
     "pydantic": settings,
     "pydantic root": lambda n: pydantic.RootModel[list[int]]([n]),
     "omegaconf": lambda n: OmegaConf.create({"rate": n, "deep": {"sizes": [n] * n}, "copy": "${rate}"}),
+    "omegaconf part": lambda n: OmegaConf.create({"rate": 0.5, "part": {"rate": "${rate}", "count": n}}).part,
+    "omegaconf schema": lambda n: OmegaConf.structured(Schema(Point(n) if n else None, [Point(n)] * n)),
+    "cached": with_cache,
     "omegaconf list": lambda n: OmegaConf.create([n, {"rate": n}]),
     "deque": lambda n: subclass(collections.deque)([n], maxlen=n + 1),
     "defaultdict": lambda n: subclass(collections.defaultdict)(list, rate=[n]),
@@ -146,7 +171,7 @@ MAKERS = {
 }
 MUTABLE = {"dataclass", "own dict", "lookup", "list with attribute", "list of tensors", "namespace", "user dict"}
 MUTABLE |= {"buffer", "pydantic", "pydantic root", "omegaconf", "omegaconf list", "deque", "defaultdict", "bytearray"}
-MUTABLE |= {"set", "OrderedDict", "Counter", "as keys", "in sets"}
+MUTABLE |= {"set", "OrderedDict", "Counter", "as keys", "in sets", "omegaconf part", "omegaconf schema", "cached"}
 
 
 class Holder:
@@ -231,12 +256,16 @@ def test_a_dataclass_may_hold_the_model_and_the_optimizer(run):
 
 def test_a_class_may_be_moved_or_renamed_or_take_the_place_of_a_dict(run):
     Old = dataclasses.make_dataclass("Old", ["tokens", "phase", "history"])
+    Old.__module__ = "types"
     moved = collections.namedtuple("Best", "step", module="elsewhere")
     old_phase = enum.Enum("Stage", ["MAIN", "WARM"])
     streamckpt.save(run, {"renamed": Old(7, old_phase.MAIN, [moved(3)]), "dict": dataclasses.asdict(Progress(5))})
     state = {"renamed": Progress(), "dict": Progress()}
     assert state["renamed"].doubled == 0
-    streamckpt.load(run, state)
+    with pytest.warns(CheckpointWarning, match=r"class of the live value: renamed \(types.Old\), renamed.phase"):
+        streamckpt.load(run, state)
+    with torch.serialization.safe_globals([(Progress, "types.Old"), (Phase, f"{__name__}.Stage")]):
+        streamckpt.load(run, state)
     assert state == {"renamed": Progress(7, Phase.MAIN, [Best(3, 9.0)]), "dict": Progress(5)}
     assert state["renamed"].doubled == 14
 
@@ -289,6 +318,13 @@ def test_any_other_object_is_refused_until_its_class_is_declared_safe(run, cls):
         assert vars(streamckpt.load(run, {"meter": None}).state["meter"]) == vars(cls(3))
 
 
+def test_an_object_written_in_c_is_refused_even_if_it_is_declared_safe(run):
+    lock = threading.Lock()
+    with torch.serialization.safe_globals([type(lock)]), pytest.raises(streamckpt.UnsupportedValueError) as raised:
+        streamckpt.save(run, {"lock": lock})
+    assert "add_safe_globals" not in str(raised.value)
+
+
 def test_a_function_among_the_fields_is_refused_until_it_is_excluded(run):
     Config = dataclasses.make_dataclass("Config", ["rate", "activation"])
     with pytest.raises(streamckpt.UnsupportedValueError, match="(?s)^config.activation: .*exclude="):
@@ -333,7 +369,7 @@ def rewrite_value(run, typed_parts):
     write_json(path, meta["head"], meta["body"])
 
 
-@pytest.mark.parametrize("field", ["__class__", "__dict__", "__reduce__", "doubled", "other", "\x1b[2J"])
+@pytest.mark.parametrize("field", ["__class__", "__dict__", "__reduce__", "halved", "other", "\x1b[2J"])
 @pytest.mark.parametrize("is_listed", [False, True])
 def test_a_stored_field_sets_nothing_that_the_class_does_not_have(run, field, is_listed):
     if is_listed and field in ("other", "\x1b[2J"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,10 +18,10 @@ from streamckpt.state.adapters.origins import find_origins
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.shards import EVERYWHERE, PlacedTensor, has_inner_entries, is_dense, placed_shards
+from streamckpt.state.values import module_metadata
 
 # How the names end of the buffers that torch's quantization resizes, once it knows the number of channels.
 _PER_CHANNEL_BUFFERS = ("min_val", "max_val", "scale", "zero_point")
-_FIRST_VERSION = 1  # That of a module whose class sets none.
 
 
 class ParameterMember(NamedTuple):
@@ -179,16 +180,52 @@ class ModuleView:
                 state_dict[key] = restored[path] if is_restored else self._state_dict[key]
         for path, value in restored.items():
             if path not in self._keys:
-                state_dict[self.tree.key_of_path(path)] = value
+                state_dict[self.key_of(path)] = value
         torch_private.keep_versions(self._state_dict, state_dict)
         return state_dict
 
-    def assume_versions(self, saved: Mapping[EntryPath, int]) -> None:
-        """Has `load` tell the submodules the versions that were saved, as `ModuleTree.versions` gave them."""
-        versions = {path: _FIRST_VERSION for path, _ in self.tree.versions()} | dict(saved)
-        for _, prefix, path in self.tree.nodes:
-            if path in versions:
-                torch_private.set_version(self._state_dict, prefix, versions[path])
+    def key_of(self, path: EntryPath) -> str:
+        """The key that the module's own state dict has for a path, or would have."""
+        return self._keys.get(path) or self.tree.key_of_path(path)
+
+    def metadata(self) -> dict[EntryPath, dict[str, Any]] | None:
+        """What the state dict says of those submodules of which it says anything unusual. None if it says nothing."""
+        by_name = torch_private.metadata_of(self._state_dict)
+        if by_name is None:
+            return None
+        unusual = {}
+        for name, metadata in by_name.items():
+            if metadata != module_metadata.DEFAULT:
+                path = self._path_of_submodule(name)
+                if metadata != self._usual_metadata(path):
+                    unusual[path] = metadata
+        return unusual
+
+    def assume_metadata(self, saved_at: Callable[[EntryPath], dict[str, Any] | None]) -> None:
+        """Has `load` tell each submodule what was saved of it.
+
+        `saved_at` gives that for a path. An empty dict stands for nothing unusual, and None keeps the live metadata.
+        """
+        by_name = torch_private.metadata_of(self._state_dict) or {}
+        for name in by_name:
+            path = self._path_of_submodule(name)
+            saved = saved_at(path)
+            if saved is not None:
+                by_name[name] = saved or self._usual_metadata(path)
+
+    def _path_of_submodule(self, name: str) -> EntryPath:
+        """The path of the submodule that has this name in the metadata, where all its wrappers are named too."""
+        return self.tree.path_of_key(f"{name}.item")[:-1] if name else ()
+
+    def _usual_metadata(self, path: EntryPath) -> dict[str, Any]:
+        cls = self._classes_by_path.get(path, nn.Module)
+        if torch_private.has_torchs_version(cls):
+            return {"version": torch_private.version_of(cls)}
+        return dict(module_metadata.DEFAULT)
+
+    @functools.cached_property
+    def _classes_by_path(self) -> dict[EntryPath, type[nn.Module]]:
+        return {path: type(module) for module, _, path in self.tree.nodes}  # A wrapped module comes after its wrapper.
 
     def is_tensor(self, path: EntryPath) -> bool:
         """Whether an item is restored in place. Extra state goes to the module's own code, even if it is a tensor."""

@@ -78,14 +78,6 @@ class ModuleTree:
         length = max(length for length in range(len(path)) if path[:length] in prefixes)
         return prefixes[path[:length]] + ".".join(str(decode_key(part)) for part in path[length:])
 
-    def versions(self) -> tuple[tuple[EntryPath, int], ...]:
-        """The paths and versions of the submodules whose classes, apart from torch's own, set a version."""
-        by_class = {type(example): torch_private.own_version(type(example)) for example in self.examples}
-        versions = {cls: version for cls, version in by_class.items() if version is not None}
-        if not versions:
-            return ()
-        return tuple((path, versions[type(module)]) for module, _, path in self.nodes if type(module) in versions)
-
     def unwrap(self, module: nn.Module) -> nn.Module:
         """The module inside all of a submodule's wrappers. That is the submodule itself if it is no wrapper."""
         wrappers = self._wrappers_of(module)

@@ -166,6 +166,12 @@ def inner_optimizers_to_save(value: object, view: OptimizerView | None) -> dict[
     return found
 
 
+def parameters_inside(value: object) -> list[torch.Tensor]:
+    """The parameters of the optimizers that an object has among its attributes."""
+    groups = [group for inner in _inner_optimizers(value).values() for group in getattr(inner, GROUPS, ())]
+    return _parameters_in(groups)
+
+
 def _stands_in_for_an_optimizer(value: object) -> bool:
     """Tells a wrapper from a scheduler, which also has an optimizer and a `step()`."""
     return hasattr(value, "zero_grad") or hasattr(value, GROUPS) or "optim" in type(value).__name__.lower()

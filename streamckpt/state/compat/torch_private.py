@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -120,11 +121,13 @@ def load_method(cls: type[nn.Module]) -> Any:
     return cls._load_from_state_dict
 
 
-def own_version(cls: type[nn.Module]) -> int | None:
-    """The version that a module's class has for its state dict, or None if one of torch's own classes sets that."""
+def has_torchs_version(cls: type[nn.Module]) -> bool:
+    """Whether a module's version is that of a class in `torch.nn`, whose loads convert no value by it."""
     owner = next(base for base in cls.__mro__ if "_version" in vars(base))
-    if owner.__module__.startswith("torch.") or type(cls._version) is not int:
-        return None
+    return owner.__module__.startswith("torch.nn.modules.")
+
+
+def version_of(cls: type[nn.Module]) -> int:
     return cls._version
 
 
@@ -152,10 +155,14 @@ def has_versions(state_dict: object) -> bool:
     return hasattr(state_dict, "_metadata")
 
 
-def set_version(state_dict: Any, prefix: str, version: int) -> None:
-    """Has a module's state dict say that the submodule whose keys begin with `prefix` saved it with this version."""
-    if has_versions(state_dict):
-        state_dict._metadata.setdefault(prefix.removesuffix("."), {})["version"] = version
+def metadata_of(state_dict: Any) -> dict[str, Any] | None:
+    """What a module's state dict says of each submodule, by its name. None for any other value."""
+    metadata = vars(state_dict).get("_metadata") if type(state_dict) is OrderedDict else None
+    return metadata if isinstance(metadata, dict) else None
+
+
+def set_metadata(state_dict: Any, by_name: dict[str, Any]) -> None:
+    state_dict._metadata = OrderedDict(by_name)
 
 
 def keep_versions(source: Any, target: Any) -> None:

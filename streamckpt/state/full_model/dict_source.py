@@ -22,6 +22,7 @@ from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.bits import as_array, integer_view, value_bits
 from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
+from streamckpt.state.values import module_metadata
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
@@ -66,7 +67,10 @@ class StateDictSource:
                 self._values[key] = self._full_tensor(key)
                 del self._specs[key]
 
-        entries = [*map(self._entry_of, self.keys), Module(path=(MODEL_KEY,))]
+        encoded = module_metadata.encode_all(state_dict)
+        if self._is_broadcast:
+            encoded = ranks.ask_rank_zero(call, lambda: module_metadata.encode_all(state_dict), str | None)
+        entries = [*map(self._entry_of, self.keys), *_module_entries(encoded)]
         self.catalog = Catalog(entries, rank_sets=[rank_set([0])], shardings=[])
 
     def _describe_tensors(self) -> dict[str, _TensorSpec]:
@@ -152,6 +156,17 @@ class StateDictSource:
             integer_view(tensor).copy_(value_bits(self._given[key].detach()))
         self._ranks.combine(self._call, tensor)  # This is a broadcast, since the other ranks add zeros.
         return tensor
+
+
+def _module_entries(encoded_metadata: str | None) -> list[Module]:
+    """The entries of the model and of its submodules, given what `module_metadata.encode_all` has returned."""
+    if encoded_metadata is None:
+        return [Module(path=(MODEL_KEY,))]
+    entries = []
+    for name, metadata in ({"": module_metadata.DEFAULT} | module_metadata.decode(encoded_metadata)).items():
+        path = (MODEL_KEY, *(encode_key(part) for part in name.split(".") if part))
+        entries.append(Module(path=path, metadata=module_metadata.encode(metadata)))
+    return entries
 
 
 def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from streamckpt.base.errors import LayoutError
 from streamckpt.engine.commit.merge_receipts import replica_mismatch
 from streamckpt.engine.write.plan import make_plan
 from streamckpt.format.boxes import Box
-from streamckpt.format.entries import Container, Entry, Link, Tensor, Value
+from streamckpt.format.entries import Container, Entry, Link, Module, Tensor, Value
 from streamckpt.format.names import EntryPath, Patterns, decode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.module import key_name
@@ -28,6 +28,7 @@ from streamckpt.state.tensors.bits import integer_view, value_bits
 from streamckpt.state.tensors.checksums import checksums_of
 from streamckpt.state.tensors.composite import join_composite
 from streamckpt.state.tensors.sampling import fingerprint
+from streamckpt.state.values import module_metadata
 from streamckpt.state.values.composite_spec import SPEC_KEY
 from streamckpt.state.values.containers import assemble, typed_parts
 from streamckpt.state.values.known_classes import KnownClasses
@@ -181,6 +182,10 @@ class _Gatherer:
             is_in_a_container = parent in self._numbers and isinstance(self._entry_at(parent), Container)
             if isinstance(self._entry_at(path), Tensor | Link | Value | Container) and not is_in_a_container:
                 state_dict[key_name(path[1:])] = self._build(path)
+        modules = [entry for entry in self._catalog.entries if isinstance(entry, Module)]
+        metadata = {key_name(each.path[1:]): module_metadata.decode(each.metadata) for each in modules if each.metadata}
+        if metadata:
+            module_metadata.attach(state_dict, metadata)
         return state_dict
 
     def _assemble(self, entry: Container, items: dict[Any, Any]) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 
 from streamckpt.base.errors import CorruptCheckpointError
+from streamckpt.format.boxes import Shape
 from streamckpt.format.entries import Container, Tensor
 from streamckpt.format.names import EntryPath, show_path
 from streamckpt.format.typed import TENSOR
@@ -16,6 +18,7 @@ from streamckpt.state.restore.blank_composite import BlankMaker, CannotReshard, 
 from streamckpt.state.restore.layout_change import is_cut_anew
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.source import SavedCopy
+from streamckpt.state.restore.templates import NO_TEMPLATE
 from streamckpt.state.tensors.composite import Composite, is_cut, join_composite, sharded_like, split_composite
 from streamckpt.state.tensors.shards import (
     has_inner_entries,
@@ -85,7 +88,9 @@ class _CompositeBinder:
     def bind(self, live: Any) -> Builder | None:
         binding = self._binding
         local = local_tensor_of(unplaced(live))
-        like = live if self._context.like is None and is_dtensor(live) else self._context.like
+        like = self._context.like
+        if like is None:
+            like = live if is_dtensor(live) or has_inner_entries(live) else self._template()
         if is_dtensor(like) and like.numel() and not local_tensor_of(like).numel() and not has_inner_entries(live):
             return (lambda: live) if is_dense(live) else (lambda: torch.zeros_like(like))  # This rank has none of it.
 
@@ -104,14 +109,31 @@ class _CompositeBinder:
         maker = BlankMaker(binding, self._context, is_same_layout=self._is_same_layout)
         return self._bind_into(maker.make(self._node, like), is_blank=True)
 
+    def _template(self) -> Any:
+        """The DTensor to shard it like, if it was saved in shards and nothing live is in its place. Otherwise None."""
+        binding = self._binding
+        if not binding.targets.templates:
+            return None
+        spec = read_spec(binding, self._node, is_same_layout=self._is_same_layout)
+        copies = [binding.saved.choose_copy(child) for child in self._node.children.values()]
+        sharded = [copy for copy in copies if copy and getattr(copy.entry, "scope", "") == "sharded"]
+        if not sharded and not spec["is_cut"]:
+            return None
+        alike = next((copy for copy in sharded if copy.tensor.shape == spec["shape"]), None)
+        template = binding.targets.templates.choose(spec["shape"], alike)
+        if template is None:
+            raise DoesNotFit(NO_TEMPLATE)
+        return template
+
     def _bind_without_state(self, cls: type | None) -> Builder | None:
-        """Without its class, or if its shards do not make one tensor, it comes back as a dict of its parts."""
+        """Without its classes, or if its shards do not make one tensor, it comes back as a dict of its parts."""
+        unknown = self._binding.ledger.findings.in_plain_form
+        unknown_before = len(unknown)
         if cls is not None:
-            try:
+            with contextlib.suppress(CannotReshard, DoesNotFit):
                 blank = BlankMaker(self._binding, self._context, is_same_layout=False).make(self._node, None)
-                return self._bind_into(blank, is_blank=True)
-            except CannotReshard:
-                pass
+                if len(unknown) == unknown_before:  # Its context has no value of an unknown class.
+                    return self._bind_into(blank, is_blank=True)
         context = self._context._replace(in_state_dict=True)
         children = self._node.children.items()
         builders = {key: self._bind_entry((*self._path, key), child, ABSENT, context) for key, child in children}
@@ -173,6 +195,19 @@ class _CompositeBinder:
                 raise CannotReshard
 
 
+def _local_shape_at(binding: Binding, node: SavedNode) -> Shape | None:
+    """The shape of the local part that this rank has stored below `node`."""
+    child = node.children.get(LOCAL_SHARD)
+    copy = None if child is None else binding.saved.choose_copy(child)
+    if child is None or copy is None:
+        return None
+    if isinstance(copy.entry, Tensor):
+        return copy.entry.shape
+    with contextlib.suppress(DoesNotFit, CannotReshard):
+        return read_spec(binding, child, is_same_layout=True)["shape"]
+    return None
+
+
 def bind_local_shard(
     binding: Binding,
     bind_entry: BindEntry,
@@ -185,6 +220,8 @@ def bind_local_shard(
     """Binds a DTensor of which each rank has stored its local part. Only that rank can take that, sharded alike."""
     binding.ledger.take_subtree(node)
     like = live if is_dtensor(live) else context.like
+    if like is None and copy.is_own:
+        like = binding.targets.templates.choose_by_local_shape(_local_shape_at(binding, node))
     if not binding.options.selects(path):
         return None
     if binding.ledger.has_no_live_state:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any
 
 from streamckpt.base.errors import CheckpointError, CorruptCheckpointError
-from streamckpt.format.entries import Container
+from streamckpt.format.entries import Container, Tensor
 from streamckpt.format.names import EntryPath, encode_key, show_path
 from streamckpt.format.typed import NAMED_TUPLE, OBJECT, is_dunder
+from streamckpt.state.compat import torch_private
 from streamckpt.state.restore.binding import BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense
-from streamckpt.state.values import typed
+from streamckpt.state.values import module_metadata, typed
+from streamckpt.state.values.attributes import cached_properties
 from streamckpt.state.values.container_types import ATTRIBUTES_KEY, KINDS_WITH_FIELDS, is_container_kind, items_of
 from streamckpt.state.values.containers import ABSENT, CONSTRUCTORS, SEQUENCE_NAMES, assemble, holds_live, typed_parts
 from streamckpt.state.values.known_classes import DoesNotFit
@@ -39,6 +42,9 @@ class ContainerBinder:
         self._entry = entry
         self._live = live
         self._context = context
+        self._metadata = torch_private.metadata_of(live)  # If it is a module's state dict.
+        if entry.metadata is not None:
+            self._metadata = module_metadata.decode_all(entry.metadata)
         self._kind = entry.type
         self._cls: type | None = None  # The class to build, if it is no built-in one.
         self._live_items: dict[str, Any] = {}  # By encoded key.
@@ -80,8 +86,8 @@ class ContainerBinder:
         live_class = type(self._live)
         if entry.class_name is not None:
             self._cls = self._binding.classes.find(entry.class_name, entry.type, self._live)
-            if self._cls is None and self._options.selects(self._path):
-                self._binding.note_plain_form(self._path, entry.class_name)
+            if self._options.selects(self._path):
+                self._binding.note_class(self._path, entry.class_name, self._cls)
         elif not self._context.in_state_dict:
             # What was a plain container at the save may be the user's own class by now.
             live_kind = typed.kind_of(live_class)
@@ -109,6 +115,7 @@ class ContainerBinder:
         """The saved keys that this rank takes, as an ordered set. Pipeline stages and experts each saved only some."""
         node = self._node
         live_items = self._live_items
+        own_keys = set(self._entry.keys)
         keys_by_entry = []
         for entry in self._binding.saved.entries_of(node):
             keys_by_entry.append(set(entry.keys) if isinstance(entry, Container) else set())
@@ -120,7 +127,9 @@ class ContainerBinder:
         else:
             if self._copy.is_own:
                 # What this rank saved, and the live state that has since moved here from another rank.
-                keys = [*self._entry.keys, *(key for key in node.children if holds_live(live_items.get(key)))]
+                moved = [key for key in node.children if key not in own_keys and holds_live(live_items.get(key))]
+                keys = [*self._entry.keys, *moved]
+                self._note_borrowed(moved)
             else:
                 # What this rank has now, and what every rank had.
                 keys = [key for key in node.children if key in live_items or all(key in each for each in keys_by_entry)]
@@ -129,6 +138,17 @@ class ContainerBinder:
 
         moved_in_by_rename = [key for key in node.children if not any(key in saved for saved in keys_by_entry)]
         return dict.fromkeys(key for key in keys + moved_in_by_rename if key in node.children)
+
+    def _note_borrowed(self, keys: list[str]) -> None:
+        """Notes the tensors for a state dict that were another rank's own. Elsewhere, the binder notes those."""
+        if not keys or not self._context.in_state_dict or self._binding.stages.is_by_parameter(self._node):
+            return
+        for key in keys:
+            copy = self._binding.saved.choose_copy(self._node.children[key])
+            if copy is None or copy.is_own or not isinstance(copy.entry, Tensor):
+                continue
+            if not copy.entry.shared and self._options.selects((*self._path, key)):
+                self._ledger.findings.borrowed.append((*self._path, key))
 
     def _see_to_unsaved_items(self, saved_keys: dict[str, None]) -> bool:
         """Keeps or drops each live item that was not saved. Returns whether any is dropped as part of an offer.
@@ -146,6 +166,8 @@ class ContainerBinder:
         drops_any = False
         for key, item in self._live_items.items():
             if key in saved_keys:
+                continue
+            if has_fields and key in cached_properties(self._cls):
                 continue
             path = (*self._path, key)
             stays = holds_live(item) or has_fields or key == ATTRIBUTES_KEY or not self._options.selects(path)
@@ -189,9 +211,11 @@ class ContainerBinder:
             builder = self._builders[key]
             items[self._keys[key]] = self._live_items[key] if builder is None else builder()
         container = self._assemble(items)
-        if self._context.in_state_dict:
-            return container
-        return refill(self._live, container, self._binding.refilled, deep=False)
+        if not self._context.in_state_dict:
+            container = refill(self._live, container, self._binding.refilled, deep=False)
+        if type(container) is OrderedDict and self._metadata is not None:
+            module_metadata.attach(container, self._metadata)
+        return container
 
     def _assemble(self, items: dict[Any, Any]) -> Any:
         """A new container of the saved type."""

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from streamckpt.base.errors import HostMemoryError, UnsupportedValueError
+from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
 from streamckpt.format.names import EntryPath, decode_key, dotted, lies_in
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
-from streamckpt.state.compat import torch_private
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
-from streamckpt.state.restore.module_trial import ModuleMisfits, try_on_module
+from streamckpt.state.restore.module_trial import ModuleMisfits, copies_of, noting_left_over, put_back, try_on_module
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
-from streamckpt.state.restore.targets import require_host_memory
+from streamckpt.state.tensors.bits import DTYPE_NAMES
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor, local_shards
-from streamckpt.state.tensors.subclasses import local_tensor_of
+from streamckpt.state.values import module_metadata
 from streamckpt.state.values.containers import ABSENT
 
 _EXTRA_STATE = BindContext(in_state_dict=True, takes_anything=True)
@@ -47,7 +46,7 @@ class _ModuleBinder:
         self._resizable = view.resizable_buffers()
         self._builders: dict[EntryPath, Builder] = {}
         self._replacements: list[tuple[torch.Tensor, Builder]] = []  # The buffers that take a new shape.
-        self._offered = ModuleMisfits(set(), set(), set())
+        self._offered = ModuleMisfits(set(), set(), set(), set())
 
     def bind(self, node: SavedNode) -> Builder | None:
         view = self._view
@@ -77,46 +76,55 @@ class _ModuleBinder:
                 _note_unsaved_buffer(self._binding, (*self._path, *name), buffer)
             if not self._builders and not self._replacements and not any(self._offered):
                 return None
-        return functools.partial(self._load, self._saved_versions(node))
+        if self._adaptive:
+            view.assume_metadata(functools.partial(self._saved_metadata, node))
+        return self._load
 
-    def _load(self, versions: dict[EntryPath, int] | None) -> None:
+    def _load(self) -> None:
         for buffer, builder in self._replacements:
             saved = builder()
             is_cast = self._options.cast and saved.is_floating_point() and buffer.is_floating_point()
             buffer.data = saved.to(buffer.device, buffer.dtype if is_cast else saved.dtype)
-        view = self._view
-        if versions is not None:
-            view.assume_versions(versions)
         restored = {name: builder() for name, builder in self._builders.items()}
-        restored |= self._copies_for_own_load(restored)
-        if not any(self._offered):
-            view.load(restored)
-        elif self._binding.offers.is_trial:
-            try_on_module(self._binding.offers, self._path, view, restored, self._offered)
+        if self._adaptive:
+            self._load_by_own_code(restored)
         else:
-            view.module.load_state_dict(view.state_dict_to_load(restored, without=self._offered.unsaved))
+            self._view.load(restored)
 
-    def _copies_for_own_load(self, restored: dict[EntryPath, Any]) -> dict[EntryPath, Any]:
-        """Copies of the live tensors that a module's own code will load. It may reset or replace its own ones first."""
-        if not self._adaptive:
-            return {}
-        copies = {}
-        copies_by_id: dict[int, Any] = {}  # Tied names keep one tensor.
-        for name, item in self._view.items.items():
-            is_live = restored.get(name, item) is item and isinstance(item, torch.Tensor) and is_dense(item)
-            if is_live and self._lies_in_adaptive(name) and not torch.nn.parameter.is_lazy(item):
-                if id(item) not in copies_by_id:
-                    copies_by_id[id(item)] = _copy_if_room(item)
-                copies[name] = copies_by_id[id(item)]
-        return copies
+    def _load_by_own_code(self, restored: dict[EntryPath, Any]) -> None:
+        """Such code may reset the live tensors first, so it gets copies. What it does to unrestored ones is undone."""
+        view = self._view
+        offers = self._binding.offers
+        names = [name for name in view.items if self._lies_in_adaptive(name) and name not in self._offered.unsaved]
+        restored_ids = {id(view.items[name]) for name in restored if name in view.items}
+        restored_ids.update(id(buffer) for buffer, _ in self._replacements)
+        restored_ids.update(id(view.items[name]) for name in self._offered.unsaved)
+        unrestored = copies_of(view, [name for name in names if id(view.items[name]) not in restored_ids])
+        given = restored | copies_of(
+            view, [name for name in names if restored.get(name, view.items[name]) is view.items[name]]
+        )
 
-    def _saved_versions(self, node: SavedNode) -> dict[EntryPath, int] | None:
-        """The versions that the submodules were saved with, by name. None if the checkpoint does not tell."""
-        entries = self._binding.saved.entries_of(node)
-        recorded = [entry.versions for entry in entries if isinstance(entry, Module) and entry.versions is not None]
-        if not recorded or self._options.rename:
+        if not any(self._offered):
+            view.load(given)
+        elif offers.is_trial:
+            try_on_module(offers, self._path, view, given, self._offered)
+        else:
+            with noting_left_over(view):  # The trial has shown those, and they have been reported.
+                view.module.load_state_dict(view.state_dict_to_load(given, without=self._offered.unsaved))
+        put_back(view, unrestored)
+
+    def _saved_metadata(self, node: SavedNode, name: EntryPath) -> dict[str, Any] | None:
+        """For `ModuleView.assume_metadata`. A submodule that was not saved, or not with metadata, keeps its own."""
+        entry = self._binding.saved.first_entry(node)
+        if isinstance(entry, Container):  # It was saved as its state dict.
+            return (
+                None if entry.metadata is None else module_metadata.decode_all(entry.metadata).get(key_name(name), {})
+            )
+        below = node.find(name)
+        is_flat_or_renamed = self._options.is_state_dict or bool(self._offered.unknown)
+        if (below is None and not is_flat_or_renamed) or not self._binding.has_metadata(below or node):
             return None
-        return {name: version for versions in recorded for name, version in versions}
+        return _metadata_at(self._binding.saved, below) or {}
 
     def _bind_item(self, name: EntryPath, leaf: SavedNode, live: Any, context: BindContext) -> None:
         builder = self._bind_entry((*self._path, *name), leaf, live, context)
@@ -138,7 +146,9 @@ class _ModuleBinder:
             if builder is not None:
                 self._replacements.append((item, builder))
         elif is_selected and self._has_other_shape(path, item, entry) and self._may_adapt(name):
-            self._offer_reshaped(name, item, leaf)
+            self._offer(name, item, leaf, self._offered.reshaped)
+        elif is_selected and self._is_retyped_buffer(name, item, entry) and self._may_adapt(name):
+            self._offer(name, item, leaf, self._offered.retyped)
         else:
             self._bind_item(name, leaf, item, BindContext())
 
@@ -172,10 +182,15 @@ class _ModuleBinder:
     def _is_offered(self, name: EntryPath) -> bool:
         return self._binding.offers.includes((*self._path, *name), self._view.module)
 
-    def _offer_reshaped(self, name: EntryPath, item: torch.Tensor, leaf: SavedNode) -> None:
+    def _is_retyped_buffer(self, name: EntryPath, item: Any, entry: Entry | None) -> bool:
+        if type(item) is not torch.Tensor or not isinstance(entry, Tensor) or name in self._view.roles:
+            return False
+        return DTYPE_NAMES.get(item.dtype) != entry.dtype and item.shape == entry.shape
+
+    def _offer(self, name: EntryPath, item: torch.Tensor, leaf: SavedNode, misfits: set[EntryPath]) -> None:
         path = (*self._path, *name)
         if self._is_offered(name):
-            self._offered.reshaped.add(name)
+            misfits.add(name)
             self._bind_item(name, leaf, ABSENT, BindContext(in_state_dict=True, device_for=lambda _: item.device))
             return
         self._ledger.findings.adaptable.append(path)
@@ -199,6 +214,9 @@ class _ModuleBinder:
         entry = self._saved_entry(leaf)
         if isinstance(entry, Omitted) or not self._may_adapt(name):
             return
+        saved = self._binding.saved
+        if entry is not None and saved.rank is not None and not saved.catalog.holds(entry, saved.rank):
+            return  # It is another rank's.
         if not self._is_offered(name):
             self._ledger.findings.adaptable_if_unexpected.append((*self._path, *name))
             return
@@ -209,17 +227,11 @@ class _ModuleBinder:
         self._bind_item(name, leaf, torch.zeros_like(alike[0]) if alike else ABSENT, IN_STATE_DICT)
 
 
-def _copy_if_room(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the same device. If there is no room for one, another name for the same memory must do."""
-    if torch_private.is_sharded_tensor(tensor):
-        return tensor
-    alias = tensor.detach()
-    try:
-        if alias.is_cpu:
-            require_host_memory(2 * local_tensor_of(alias).nbytes)
-        return alias.clone()
-    except (torch.OutOfMemoryError, HostMemoryError):
-        return alias
+def _metadata_at(saved: SavedTree, node: SavedNode | None) -> dict[str, Any] | None:
+    entry = saved.first_entry(node)
+    if not isinstance(entry, Module) or entry.metadata is None:
+        return None
+    return module_metadata.decode(entry.metadata)
 
 
 def bind_module_as_dict(
@@ -240,7 +252,15 @@ def bind_module_as_dict(
             builders[key] = builder
     if not builders and not binding.options.selects(path):
         return None
-    return lambda: OrderedDict((key, builder()) for key, builder in builders.items())
+    saved_metadata = {dotted(below.path[len(node.path) :]): _metadata_at(binding.saved, below) for below in node.walk()}
+
+    def build() -> OrderedDict[str, Any]:
+        state_dict = OrderedDict((key, builder()) for key, builder in builders.items())
+        if binding.has_metadata(node):
+            module_metadata.attach(state_dict, {name: found for name, found in saved_metadata.items() if found})
+        return state_dict
+
+    return build
 
 
 def _is_level_made_by_rename(saved: SavedTree, node: SavedNode) -> bool:

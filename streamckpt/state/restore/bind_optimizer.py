@@ -40,8 +40,7 @@ def bind_optimizer(
     `nodes` has the saved optimizer, and then any others of its pool.
     """
     tensors_by_view = binding.index.optimized(views)
-    parameter_count = sum(len(tensor.members) for tensors in tensors_by_view for tensor in tensors)
-    slots = SlotFinder(binding, nodes, parameter_count)
+    slots = SlotFinder(binding, nodes, [tensor for tensors in tensors_by_view for tensor in tensors])
     add_groups = bind_added_groups(binding, path, views[0], slots.slots) if len(views) == len(nodes) == 1 else None
     if add_groups is not None:
         return add_groups

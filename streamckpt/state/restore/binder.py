@@ -12,7 +12,7 @@ from streamckpt.base.errors import UsageError
 from streamckpt.format.entries import Container, Entry, Module, Omitted, Optimizer, Tensor, Value
 from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
-from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly
+from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.live import loaders
 from streamckpt.state.live.index import modules_in, naming_entry
@@ -30,7 +30,7 @@ from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, local_shards
 from streamckpt.state.tensors.subclasses import local_tensor_of
 from streamckpt.state.values.container_types import items_of
-from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD, holds_live, is_stateful
+from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD, holds_live, is_stateful, leaves_in
 from streamckpt.state.values.known_classes import show_name
 from streamckpt.state.values.refill import refill
 
@@ -192,6 +192,8 @@ class Binder:
     def _must_fit(self, path: EntryPath, copy: SavedCopy, live: Any, context: BindContext) -> bool:
         """Whether a tensor for a state dict must be like the live one. If not, the object's own load decides."""
         entry = copy.tensor
+        if torch.nn.parameter.is_lazy(live):
+            return False
         if not (context.may_adapt or context.takes_anything) or not is_dense(live) or entry.scope == "sharded":
             return True
         shards = local_shards(live, self._binding.index.layout(path, live))
@@ -281,6 +283,7 @@ class Binder:
     def _bind_own_state_dict(self, path: EntryPath, node: SavedNode, live: Any, state_dict: Any) -> Builder | None:
         """Binds an object that is no module, optimizer or loader, by its state dict as it is now."""
         self._binding.classes.add(state_dict)
+        self._binding.targets.templates.add([*leaves_in(state_dict), *parameters_inside(live)])
         # torch's own classes, such as schedulers, would take any state dict without a word.
         may_adapt = not str(getattr(live.load_state_dict, "__module__", "")).startswith("torch.")
         build_state_dict = self.bind(path, node, state_dict, BindContext(in_state_dict=True, may_adapt=may_adapt))

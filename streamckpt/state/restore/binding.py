@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import CheckpointError
-from streamckpt.format.entries import Tensor
-from streamckpt.format.names import EntryPath, decode_key, dotted
+from streamckpt.format.entries import Module, Tensor
+from streamckpt.format.names import EntryPath, decode_key, dotted, lies_in
 from streamckpt.format.typed import Place, Reviver, Typed, in_plain_form
 from streamckpt.state.live.index import StateIndex, modules_in
 from streamckpt.state.restore.layout_change import LayoutChange
@@ -87,6 +87,17 @@ class Binding:
     def stages(self) -> Stages:
         return Stages(self.saved, self.index, self.options)
 
+    def has_metadata(self, node: SavedNode) -> bool:
+        """Whether a module or a part of one was saved with its metadata. An import or format 1 has none."""
+        entry = next((entry for below in node.walk() for entry in self.saved.entries_of(below)), None)
+        return entry is not None and lies_in(entry.path, self._modules_with_metadata)
+
+    @functools.cached_property
+    def _modules_with_metadata(self) -> set[EntryPath]:
+        """Their paths before any renaming."""
+        entries = self.saved.catalog.entries
+        return {entry.path for entry in entries if isinstance(entry, Module) and entry.metadata is not None}
+
     def value_of(self, path: EntryPath, copy: SavedCopy, live: Any = None) -> Any:
         """The plain value that was saved at `path`, to take the place of `live`. If it does not fit, that is noted."""
         return self.saved.source.value(copy, self._reviver(path, live))
@@ -100,21 +111,27 @@ class Binding:
             self.classes.add(live)
             counterpart = live if place.is_outermost else None
             cls = self.classes.find(value.class_name, value.kind, counterpart)
+            self.note_class(path, value.class_name, cls)
             try:
                 if cls is not None:
                     return self.classes.build(cls, value, counterpart)
-                self.note_plain_form(path, value.class_name)
             except DoesNotFit as misfit:
                 self.ledger.mismatch(path, misfit.reason)
             return in_plain_form(value, place)
 
         return revive
 
-    def note_plain_form(self, path: EntryPath, class_name: str) -> None:
-        """Notes that a typed value comes back in its plain form. Without a live state, that is no surprise."""
-        noted = self.ledger.findings.in_plain_form
+    def note_class(self, path: EntryPath, class_name: str, cls: type | None) -> None:
+        """Notes if a typed value comes back in its plain form, or with a class of another name."""
+        findings = self.ledger.findings
+        if cls is None:
+            noted = findings.in_plain_form
+        elif not self.classes.goes_by(cls, class_name):
+            noted = findings.in_another_class
+        else:
+            return
         name = (f"{dotted(path)} ({show_name(class_name)})",)
-        if not self.ledger.has_no_live_state and name not in noted[-1:]:
+        if name not in noted[-1:]:
             noted.append(name)
 
     def note_missing(self, path: EntryPath, live: Any) -> None:

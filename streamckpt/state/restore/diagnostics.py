@@ -23,6 +23,10 @@ _WARNINGS = {
         "Neither the live state nor torch.serialization.add_safe_globals has the classes of these, so they came back "
         "as plain values"
     ),
+    "in_another_class": (
+        "Neither the live state nor torch.serialization.add_safe_globals has the classes of these, so they were given "
+        "the class of the live value"
+    ),
     "in_shards": "These are left out, since the ranks' shards were of different classes and make no full tensor",
     "not_finite": "These non-persistent buffers are not restored, and hold NaN",
     "omitted": "The checkpoint holds only trainable parameters, and lacks",

@@ -39,11 +39,12 @@ Mismatch = TensorMismatch | TieMismatch | OtherMismatch
 class Findings(Struct):
     """The names that a restore must tell the user about.
 
-    The first four lists end up in its result or in an error, and the next three call for another binding.
+    The first five lists end up in its result or in an error, and the next three call for another binding.
     `diagnostics.py` has a warning for each of the others.
     """
 
     missing: list[EntryPath] = []  # Live, and not saved.
+    strays: list[EntryPath] = []  # Names that a module's own load has made of saved ones, and has no place for.
     left_unchanged: list[EntryPath] = []  # Left out on purpose, as an omitted parameter is.
     unsaved_buffers: list[EntryPath] = []  # Non-persistent buffers.
     unresizable: list[EntryPath] = []  # Saved for each rank, with no copy that is meant for this one.
@@ -59,5 +60,6 @@ class Findings(Struct):
     tied_to_excluded: list[EntryPath] = []  # Excluded, but tied to a tensor that is restored.
     order_inferred: list[EntryPath] = []  # Optimizers whose order of parameters is inferred from their names.
     in_plain_form: list[EntryPath] = []  # Typed values whose class is not known, each as one text with that.
+    in_another_class: list[EntryPath] = []  # The same, where the live value's class has taken its place.
     in_shards: list[EntryPath] = []  # Stored as each rank's own shard, so that there is no full tensor to return.
     not_finite: list[EntryPath] = []  # Non-persistent buffers that hold NaN.

@@ -71,7 +71,7 @@ class Fit:
         left_over = [node for node in self._saved.root.walk() if _is_left_over(self._saved, node, taken)]
         self._left_over = [node.path for node in left_over]
         unexpected = [node.path for node in left_over if wanted[node.entries[0]]]
-        self._unexpected = list(filter(self._options.selects, unexpected))
+        self._unexpected = list(filter(self._options.selects, [*unexpected, *self._findings.strays]))
 
     @property
     def afresh(self) -> frozenset[EntryPath]:

@@ -67,11 +67,13 @@ class InPlaceRestore:
         # Of the objects inside a framework's engine, a resume asks for all, and a load only for those that were saved.
         state = with_engine_parts(state, None if resuming else root.children)
         self.index = StateIndex(state, options.layouts, root.path_of_key)
+        self.targets.templates.add(self.index.all_parameters())
         change = find_layout_change(self.saved, self.index)
         classes = KnownClasses()
         classes.add([dict(state), *(view.items for view in self.index.views())])
         binding = Binding(self.saved, self.index, options, self.ledger, self.targets, change, classes, offers)
         self._load_objects = Binder(binding).bind_mapping((), root, state, wants_all=resuming)
+        self.ledger.findings.strays += offers.strays
         if resuming and not offers.is_trial:
             self._bind_random_state()
             self.position = bind_position(binding)

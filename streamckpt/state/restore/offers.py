@@ -10,8 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from streamckpt.base.text import first_line, printable
 from streamckpt.format.names import EntryPath, show_path, starts_with
+from streamckpt.state.snapshot.recorder import REPLICATED_FROM
+from streamckpt.state.values.containers import map_leaves
 
 _LONGEST_COMPLAINT = 300
 
@@ -24,6 +28,7 @@ class Offers:
         is_trial: Whether they are being offered for the first time.
         has_changed: Whether the trial has changed the state.
         complaints: The errors that objects raised in the trial, as sentences.
+        strays: As in `Findings`.
     """
 
     def __init__(self, paths: Iterable[EntryPath] = ()) -> None:
@@ -31,6 +36,7 @@ class Offers:
         self.is_trial = bool(self.paths)
         self.has_changed = False
         self.complaints: list[str] = []
+        self.strays: list[EntryPath] = []
         self._prefixes = {path[:length] for path in self.paths for length in range(1, len(path) + 1)}
         self._accepted: set[tuple[int, EntryPath]] = set()  # With the id of the module, or of None, that has accepted.
 
@@ -53,7 +59,8 @@ class Offers:
     def try_on_object(self, path: EntryPath, live: Any, before: Any, given: Any, load: Callable[[], None]) -> None:
         """Calls `load`, which passes `given` to an object whose state dict is `before`. A refusal is undone."""
         attributes = getattr(live, "__dict__", {})
-        earlier = dict(attributes)
+        earlier_attributes = dict(attributes)
+        earlier_state = map_leaves(before, _copy_if_small)
         try:
             load()
         except Exception as error:
@@ -63,7 +70,15 @@ class Offers:
                 self.accept(offered for offered in self.paths if starts_with(offered, path))
                 return
         attributes.clear()
-        attributes.update(earlier)
+        attributes.update(earlier_attributes)
+        try:
+            live.load_state_dict(earlier_state)  # It may have changed its lists and tensors in place.
+        except Exception:
+            self.has_changed = True
+
+
+def _copy_if_small(leaf: Any) -> Any:
+    return leaf.detach().clone() if type(leaf) is torch.Tensor and leaf.nbytes < REPLICATED_FROM else leaf
 
 
 def _has_copied_foreign_keys(live: Any, before: Any, given: Any) -> bool:

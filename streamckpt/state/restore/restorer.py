@@ -230,6 +230,7 @@ def restore_without_state(
         raise StateMismatchError(f"{source.name} does not fit the classes on torch's allow-list.", remedy=problems)
     targets.allocate()
 
+    ledger.findings.in_plain_form.clear()  # Without a live state, that is no surprise.
     diagnostics.check_only(saved, options.only)
     diagnostics.warn_about(ledger.findings, diagnostics.unused_patterns(saved, options.exclude))
     source.prepare(targets.plan.requests)

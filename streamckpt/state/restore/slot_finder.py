@@ -41,7 +41,10 @@ class SlotFinder:
         slots: Those of the first optimizer.
     """
 
-    def __init__(self, binding: Binding, optimizers: list[SavedNode], parameter_count: int) -> None:
+    def __init__(self, binding: Binding, optimizers: list[SavedNode], tensors: list[OptimizedTensor]) -> None:
+        """`tensors` are those of the live optimizer."""
+        members = [pair for tensor in tensors for pair in tensor.members]
+        parameter_count = len(members)
         self._binding = binding
         self._saved = binding.saved
         self._by_path = slots_of(self._saved, optimizers[0])
@@ -63,6 +66,15 @@ class SlotFinder:
                 self._by_position = by_position
                 break
 
+        # A module may rename a parameter to what was another's name, as when it shifts its layers by one.
+        offered = binding.offers.paths
+        renamed = [
+            position for member, position in members if member.path in offered and member.path not in self._by_path
+        ]
+        former = [self._by_position[position].name for position in renamed if position in self._by_position]
+        has_lost_names = any(slot.name in offered for slot in self.slots)
+        self._are_names_shifted = has_lost_names and not offered.issuperset(former)
+
     def find(self, tensor: OptimizedTensor, member: ParameterMember, position: int) -> SavedSlot | None:
         """By name, or by `position` where either side has no name for the parameter."""
         at_position = self._by_position.get(position)
@@ -71,6 +83,8 @@ class SlotFinder:
             matches = self._by_name_in_module.get(tensor.parameter.name or "", [])
             return matches[0] if len(matches) == 1 else at_position
 
+        if self._are_names_shifted:
+            return at_position
         if member.path in self._by_path:
             return self._by_path[member.path]
         # A tied parameter's state is under one of its names, and a pipeline stage may have only the other.

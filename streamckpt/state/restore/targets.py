@@ -13,7 +13,6 @@ import torch
 from streamckpt.base.errors import StateMismatchError
 from streamckpt.engine.host import memory
 from streamckpt.engine.read.requests import ReadRequest
-from streamckpt.format.boxes import Shape
 from streamckpt.format.entries import Tensor
 from streamckpt.format.names import EntryPath, show_path
 from streamckpt.state.live.index import naming_entry
@@ -22,6 +21,7 @@ from streamckpt.state.restore.findings import TensorMismatch, TieMismatch
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.plan import Destination, RestorePlan
 from streamckpt.state.restore.source import RestoreSource, SavedCopy
+from streamckpt.state.restore.templates import NO_TEMPLATE, Templates
 from streamckpt.state.snapshot.recorder import REPLICATED_FROM
 from streamckpt.state.tensors.annotated import annotated_like, is_annotated
 from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
@@ -71,12 +71,14 @@ class Targets:
     Attributes:
         overwritten: The names of the live tensors that `fill` writes to.
         devices: The accelerators of the live state, once `allocate` has run.
+        templates: The live DTensors that show how to shard a new tensor.
     """
 
     def __init__(self, source: RestoreSource, ledger: Ledger, *, cast: bool, new_dtype: NewDtype | None = None) -> None:
         self.plan = RestorePlan()
         self.overwritten: set[EntryPath] = set()
         self.devices: list[torch.device] = []
+        self.templates = Templates(source.catalog)
         self._source = source
         self._ledger = ledger
         self._cast = cast
@@ -145,9 +147,8 @@ class Targets:
     def allocate(self, parameters: Iterable[Any] = ()) -> None:
         """Finds a tensor for each call of `for_state_dict`, now that all that must be filled in place are known.
 
-        The live `parameters` show which devices are in use, and how a new tensor is to be sharded.
+        The live `parameters` show which devices are in use.
         """
-        parameters = list(parameters)
         live_shards = [filled.shards for filled in self._filled.values()]
         live_shards += [argument.shards for argument in self._arguments if argument.shards]
         self.devices = devices_used(parameters, (shards.local for shards in live_shards))
@@ -160,10 +161,10 @@ class Targets:
         to_create = [arguments[0] for identity, arguments in not_in_place.items() if identity not in self._results]
         on_host = [argument for argument in to_create if argument.device.type == "cpu" and not argument.shards]
         require_host_memory(sum(argument.copy.tensor.nbytes for argument in on_host))
-        templates = _dtensors_by_shape([*parameters, *(argument.live for argument in self._arguments)])
+        self.templates.add(argument.live for argument in self._arguments)
         for argument in to_create:
             with naming_entry(argument.path):
-                tensor = self._create(argument, templates)
+                tensor = self._create(argument)
                 if tensor is None:  # The restore will be refused.
                     return
                 layout = argument.shards.layout if argument.shards and not is_dtensor(tensor) else None
@@ -190,22 +191,19 @@ class Targets:
         argument.value = argument.live
         return True
 
-    def _create(self, argument: _Argument, templates: dict[Shape, list[Any]]) -> Any:
+    def _create(self, argument: _Argument) -> Any:
         """A new tensor for `argument`, or None if nothing shows how to shard it, which is noted."""
         entry = argument.copy.tensor
         if argument.shards is not None and isinstance(argument.live, torch.Tensor):
             blank = torch.zeros_like(argument.live)
             return annotated_like(blank, argument.live) if is_annotated(argument.live) else blank
 
-        if templates and argument.shards is None and entry.scope == "sharded":
+        if self.templates and argument.shards is None and entry.scope == "sharded":
             # Such as the moments of an optimizer that has not stepped. They are sharded like a DTensor of their shape.
-            candidates = templates.get(entry.shape, [])
-            if len(candidates) == 1:
-                return torch.zeros_like(candidates[0], dtype=DTYPES[entry.dtype])
-            self._ledger.mismatch(
-                argument.path,
-                "was saved sharded, and no live tensor shows how to shard it now. Create it before restoring.",
-            )
+            template = self.templates.choose(entry.shape, argument.copy)
+            if template is not None:
+                return torch.zeros_like(template, dtype=DTYPES[entry.dtype])
+            self._ledger.mismatch(argument.path, NO_TEMPLATE)
             return None
 
         device = argument.device
@@ -270,14 +268,6 @@ def require_host_memory(need: int) -> None:
         free = memory.headroom()
         remedy = "Restore into live tensors, or choose entries with only=[...]."
         memory.require_free(dict.fromkeys(free, need), free, "Loading", remedy)
-
-
-def _dtensors_by_shape(tensors: Iterable[Any]) -> dict[Shape, list[Any]]:
-    """For each shape, one of the DTensors among `tensors` for each way in which they are sharded."""
-    by_sharding: dict[Shape, dict[object, Any]] = {}
-    for tensor in filter(is_dtensor, tensors):
-        by_sharding.setdefault(tuple(tensor.shape), {})[tensor.device_mesh, tensor.placements] = tensor
-    return {shape: list(examples.values()) for shape, examples in by_sharding.items()}
 
 
 def _in_saved_form(value: Any, entry: Tensor) -> Any:

@@ -40,7 +40,7 @@ from streamckpt.state.tensors.composite import is_cut, split_composite
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor
 from streamckpt.state.tensors.subclasses import local_tensor_of
-from streamckpt.state.values import randomness, typed
+from streamckpt.state.values import module_metadata, randomness, typed
 from streamckpt.state.values.composite_spec import SPEC_KEY, CompositeSpec
 from streamckpt.state.values.containers import LOCAL_SHARD, SplitContainer, is_stateful, split_container
 from streamckpt.state.values.repetition import RepetitionCheck
@@ -158,6 +158,7 @@ class StateWalker:
                 keys=self.keys(path, container.items),
                 detail=container.detail,
                 class_name=container.class_name,
+                metadata=container.metadata,
                 stateful=context.stateful,
             )
         )
@@ -228,16 +229,20 @@ class StateWalker:
         self._walk_module_items(path, views, rank_bound=context.rank_bound)
 
     def _record_module_configs(self, path: EntryPath, views: list[ModuleView]) -> None:
-        """Records the module's own entry, and one for each Hugging Face model or PEFT adapter inside it."""
+        """Records the module's own entry, and one for each submodule that has a config or unusual metadata."""
         configs: dict[EntryPath, PretrainedConfigs] = {(): PretrainedConfigs()}
+        metadata: dict[EntryPath, dict[str, Any]] = {}
         for view in views:
             configs.update(view.configs())
-        for name, config in configs.items():
+            unusual = view.metadata()
+            if unusual is not None:
+                metadata = {(): module_metadata.DEFAULT} | metadata | unusual
+        for name in configs | dict.fromkeys(metadata):
             module_path = (*path, *name)
             if not self.options.exclude.match(module_path):
-                is_root = not name
-                versions = tuple(pair for view in views for pair in view.tree.versions()) if is_root else None
-                self.entries.append(Module(path=module_path, stateful=is_root, versions=versions, **config._asdict()))
+                config = configs.get(name, PretrainedConfigs())
+                encoded = module_metadata.encode(metadata[name]) if name in metadata else None
+                self.entries.append(Module(path=module_path, stateful=not name, metadata=encoded, **config._asdict()))
 
     def _walk_module_items(self, path: EntryPath, views: list[ModuleView], *, rank_bound: bool) -> None:
         """Records the parameters, buffers and extra state of a module. `Parts` has several views, one for each part."""

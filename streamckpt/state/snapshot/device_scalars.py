@@ -20,11 +20,14 @@ from streamckpt.state.tensors import device as device_module  # Tests replace it
 from streamckpt.state.tensors.device import Device
 
 
-@dataclass(frozen=True)
 class DeviceScalar:
-    """A placeholder in a state dict, for the number that a tensor of one element holds."""
+    """A placeholder in a state dict, for the number that a tensor of one element holds.
 
-    tensor: torch.Tensor
+    It is no dataclass, since a walk would take one apart.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
 
     def item(self) -> DeviceScalar:
         """Returns itself, so that it can also stand in for the tensor in code that calls `tensor.item()`."""

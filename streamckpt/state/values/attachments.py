@@ -37,7 +37,8 @@ _SECRET_NAME = re.compile(
 )
 # A tokenizer's own, such as `eos_token`, are no secrets.
 _SPECIAL_TOKEN = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|image|video|audio|start|end|stop)_token$")
-_ASSIGNMENT = re.compile(r"(?P<name>[\w.-]{1,80})=(?P<value>\S+)")
+_ASSIGNMENT = re.compile(r"(?P<name>[\w.-]{1,80})(?P<sign>=)\S+")
+_FLAG = re.compile(r"(?P<name>--[\w.-]{1,80})(?P<sign> +)(?!--)\S+")
 
 
 def prepare_attachments(attach: Mapping[str, Any] | None) -> dict[str, Attachment]:
@@ -94,12 +95,14 @@ def _is_secret_name(name: object) -> bool:
 
 
 def _mask_text(text: str) -> str:
-    """Masks the passwords in URLs, and the values in such text as `--hub-token=abc`."""
+    """Masks the passwords in URLs, and the values in such text as `hub_token=abc` and `--hub-token abc`."""
 
     def mask(assignment: re.Match[str]) -> str:
-        return f"{assignment['name']}={MASK}" if _is_secret_name(assignment["name"]) else assignment[0]
+        return assignment["name"] + assignment["sign"] + MASK if _is_secret_name(assignment["name"]) else assignment[0]
 
-    return _ASSIGNMENT.sub(mask, mask_urls_in(text)) if "=" in text or "://" in text else text
+    if "=" in text:
+        text = _ASSIGNMENT.sub(mask, text)
+    return _FLAG.sub(mask, mask_urls_in(text))
 
 
 class _Recorder:

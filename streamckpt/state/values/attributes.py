@@ -26,7 +26,8 @@ def _slot_names(cls: type) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_properties(cls: type) -> frozenset[str]:
+def cached_properties(cls: Any) -> frozenset[str]:
+    """The attributes that an instance has only once they have been read."""
     members = (member for base in cls.__mro__ for member in vars(base).items())
     return frozenset(name for name, item in members if isinstance(item, functools.cached_property))
 
@@ -41,15 +42,14 @@ def _own_dict(value: object) -> dict[str, Any]:
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """The attributes that are stored. What a `cached_property` has worked out is not."""
+    """The attributes that are stored."""
     cls: Any = type(value)
-    if pydantic_models.is_model(cls):
-        return pydantic_models.fields_of(value)
     own = _own_dict(value)
+    if pydantic_models.is_model(cls):
+        return pydantic_models.fields_of(value) | {name: own[name] for name in own if name in cached_properties(cls)}
     if own is value:
         return {_IS_OWN_DICT: True}
-    cached = _cached_properties(cls)
-    attributes = {name: item for name, item in own.items() if not is_dunder(name) and name not in cached}
+    attributes = {name: item for name, item in own.items() if not is_dunder(name)}
     for name in _slot_names(cls):
         with contextlib.suppress(AttributeError):  # The slot is empty.
             attributes[name] = object.__getattribute__(value, name)
@@ -60,11 +60,13 @@ def set_attributes(target: object, attributes: dict[str, Any]) -> None:
     """Sets attributes whose names `forbidden_names` has passed."""
     cls: Any = type(target)
     own = _own_dict(target)
+    cached = cached_properties(cls)
     if own is not target:
-        for name in _cached_properties(cls):
+        for name in cached:
             own.pop(name, None)
     if pydantic_models.is_model(cls):
-        pydantic_models.set_fields(target, attributes)
+        own.update({name: item for name, item in attributes.items() if name in cached})
+        pydantic_models.set_fields(target, {name: item for name, item in attributes.items() if name not in cached})
         return
     for name, item in attributes.items():
         if name == _IS_OWN_DICT:
@@ -91,7 +93,7 @@ def forbidden_names(cls: Any, names: Iterable[str], existing: set[str], *, is_op
     A name must be declared, or be among the `existing` ones of live instances. A class that `is_open` takes any other
     too, unless that would hide a method or a property.
     """
-    allowed = declared_names(cls) | existing
+    allowed = declared_names(cls) | cached_properties(cls) | existing
     if pydantic_models.is_model(cls):
         allowed.add(pydantic_models.FIELDS_SET)
         is_open = pydantic_models.takes_any_name(cls)

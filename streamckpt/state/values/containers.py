@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from streamckpt.format.value_types import FACTORIES, cannot_store, factory_name
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.shards import PlacedTensor, is_dense, is_dtensor
-from streamckpt.state.values import randomness, typed
+from streamckpt.state.values import module_metadata, randomness, typed
 from streamckpt.state.values.container_types import (
     ATTRIBUTES_KEY,
     CONTAINER_TYPES,
@@ -88,12 +88,14 @@ class SplitContainer(NamedTuple):
         items: Its items, by key or by index.
         detail: What else it takes to build it again: the name of a defaultdict's factory, or a deque's `maxlen`.
         class_name: The name of its class, if it is a typed value. `type` is then its kind.
+        metadata: As in a `Container` entry.
     """
 
     type: str
     items: dict[Any, Any]
     detail: str | int | None = None
     class_name: str | None = None
+    metadata: str | None = None
 
 
 # By the stored name of a container's type, the function that builds its plain form from its items and its detail.
@@ -184,7 +186,7 @@ def split_container(value: Any) -> SplitContainer | None:
     cls = type(value)
     kind = None if cls in CONTAINER_TYPES else typed.kind_of(cls)
     if kind is None:
-        return SplitContainer(cls.__name__, items, _detail(value))
+        return SplitContainer(cls.__name__, items, _detail(value), metadata=module_metadata.encode_all(value))
     return SplitContainer(kind, items, _detail(value), typed.name_of(cls))
 
 
@@ -267,7 +269,18 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
         return convert(value)
     converted = {key: map_leaves(item, convert) for key, item in items.items()}
     build = CONSTRUCTORS[type(value).__name__]
-    return build(converted, _detail(value))
+    copied = build(converted, _detail(value))
+    torch_private.keep_versions(value, copied)
+    return copied
+
+
+def leaves_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """All that nested built-in containers hold, apart from those. One that has nothing live is passed over."""
+    if type(value) not in CONTAINER_TYPES:
+        yield value
+    elif depth < MAX_DEPTH and holds_live(value):
+        for item in values_in(value):
+            yield from leaves_in(item, depth + 1)
 
 
 def generators_in(value: Any) -> list[Any]:

@@ -44,7 +44,7 @@ class KnownClasses:
         self._read: dict[int, Any] = {}  # By id. The objects are kept, so that no other gets the id.
         self._live: dict[str, type] = {}  # By stored name.
         self._existing_names: dict[type, set[str]] = {}  # The attributes that live instances have.
-        self._interpolations: set[omegaconf_configs.Interpolation] = set()
+        self._configs: list[Any] = []  # The live OmegaConf configs.
 
     def add(self, live: Any) -> None:
         """Makes the classes known that occur anywhere in a live value, or in the annotations of those."""
@@ -65,6 +65,10 @@ class KnownClasses:
             candidates.append(own)
         candidates += [cls for cls in self._live.values() if class_name.endswith(f".{cls.__qualname__}")]
         return next((cls for cls in candidates if typed.kind_of(cls) == kind), None)
+
+    def goes_by(self, cls: type, class_name: str) -> bool:
+        """Whether a stored name is that of `cls`, in whatever module, or is an alias of it on the allow-list."""
+        return class_name.rpartition(".")[2] == cls.__name__.rpartition(".")[2] or self._allowed.get(class_name) is cls
 
     def check_fields(self, cls: type, kind: str, names: Collection[Any], keys: Collection[Any] = ()) -> None:
         """Raises `DoesNotFit` unless an instance can be made of fields with these names.
@@ -92,14 +96,14 @@ class KnownClasses:
     def build(self, cls: Any, value: Typed, live: Any = None) -> Any:
         """An instance of a class that `find` has returned. Raises `DoesNotFit` if the value cannot be one."""
         if value.kind == CONFIG:
-            self._check_interpolations(value.base)
+            live = self._config_to_follow(cls, value.base, live)
         elif value.kind == ENUM:
             _check_member(cls, value)
         elif value.kind not in (OWN_STATE, TENSOR):
             self.check_fields(cls, value.kind, value.fields, value.base if isinstance(value.base, dict) else ())
         try:
             if value.kind == CONFIG:
-                return omegaconf_configs.new_config(value.base, like=live if type(live) is cls else None)
+                return omegaconf_configs.new_config(value.base, like=live)
             return typed.put_together(cls, value)
         except Exception as error:  # Each class rejects bad parts in its own way.
             detail = show_name(f"{type(error).__name__}: {error}")
@@ -114,16 +118,24 @@ class KnownClasses:
 
     @functools.cached_property
     def _allowed(self) -> dict[str, type]:
-        return {typed.name_of(cls): cls for cls in typed.allow_list()} if self._uses_allow_list else {}
+        return typed.allow_list() if self._uses_allow_list else {}
 
-    def _check_interpolations(self, contents: Any) -> None:
-        for keys, text in omegaconf_configs.interpolations_in(contents):
-            if (keys, text) not in self._interpolations:
-                key = show_name(".".join(map(str, keys)))
-                raise DoesNotFit(
-                    f"was saved with the interpolation {show_name(text)} under {key}, which the live config lacks. "
-                    "If you trust it, put it there too. Or leave the config out with exclude=[...]."
-                )
+    def _config_to_follow(self, cls: type, contents: Any, live: Any) -> Any:
+        """A live config that has all the saved interpolations, and so resolves them. None if none is needed."""
+        needed = set(omegaconf_configs.interpolations_in(contents))
+        if type(live) is not cls and not needed:
+            return None
+        candidates = [live] if type(live) is cls else [config for config in self._configs if type(config) is cls]
+        lacking = needed
+        for config in candidates:
+            lacking = needed.difference(omegaconf_configs.interpolations_in(omegaconf_configs.contents_of(config)))
+            if not lacking:
+                return config
+        keys, text = min(lacking, key=repr)
+        raise DoesNotFit(
+            f"was saved with the interpolation {show_name(text)} under {show_name('.'.join(map(str, keys)))}, which "
+            "the live config lacks. If you trust it, put it there too. Or leave the config out with exclude=[...]."
+        )
 
     def _read_live_values(self) -> None:
         while self._unread:
@@ -140,7 +152,7 @@ class KnownClasses:
             self._existing_names.setdefault(cls, set()).update(parts.fields)
             self._unread += [parts.base, parts.fields]
             if parts.kind == CONFIG:
-                self._interpolations.update(omegaconf_configs.interpolations_in(parts.base))
+                self._configs.append(value)
         elif typed.kind_of(cls) == TENSOR:
             self._unread.append(local_tensor_of(value).__tensor_flatten__()[1])
         else:

@@ -60,8 +60,7 @@ def overwrite(config: Any, contents: Any) -> None:
             for index, item in enumerate(contents):
                 _overwrite_item(config, dict(enumerate(current)), index, item)
         else:
-            config.clear()
-            config.extend(contents)
+            config.merge_with(contents)  # For a list, this replaces the items.
 
 
 def _overwrite_item(config: Any, current: dict[Any, Any], key: Any, item: Any) -> None:
@@ -69,4 +68,7 @@ def _overwrite_item(config: Any, current: dict[Any, Any], key: Any, item: Any) -
     if is_same_type and isinstance(item, dict | list):
         overwrite(config[key], item)
     elif not is_same_type or current[key] != item:
-        config[key] = item
+        try:
+            config[key] = item
+        except _package().ValidationError:  # The schema wants a dataclass there, which only a merge makes of a dict.
+            config.merge_with({key: item})

@@ -45,6 +45,10 @@ _BASES: dict[type, Callable[[Any], Any]] = {
 BASES_BY_KIND: dict[str, Any] = {base.__name__: base for base in _BASES}
 _IMMUTABLE_BASES = (tuple, frozenset, str, int, float, complex, bytes)
 
+# Two of the flags that CPython gives a class.
+_IS_IMMUTABLE_TYPE = 1 << 8
+_IS_HEAP_TYPE = 1 << 9
+
 # Classes of the standard library whose instances are nothing but attributes.
 _ATTRIBUTE_BAGS = (argparse.Namespace, UserDict, UserList)
 # The types with a stored form of their own.
@@ -57,10 +61,18 @@ def name_of(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-def allow_list() -> list[type]:
-    """The classes that the user, or a library, has declared safe to torch."""
-    listed = [item[0] if isinstance(item, tuple) else item for item in torch.serialization.get_safe_globals()]
-    return [item for item in listed if isinstance(item, type)]
+def allow_list() -> dict[str, type]:
+    """The classes that the user, or a library, has declared safe to torch, by their names and any aliases."""
+    classes: dict[str, type] = {}
+    for item in torch.serialization.get_safe_globals():
+        listed, *aliases = item if isinstance(item, tuple) else (item,)
+        if isinstance(listed, type):
+            classes |= dict.fromkeys([name_of(listed), *aliases], listed)
+    return classes
+
+
+def _is_listed(cls: type) -> bool:
+    return any((item[0] if isinstance(item, tuple) else item) is cls for item in torch.serialization.get_safe_globals())
 
 
 def kind_of(cls: Any) -> str | None:
@@ -68,7 +80,7 @@ def kind_of(cls: Any) -> str | None:
     if cls in _UNTYPED:
         return None
     kind = _kind_by_bases(cls)
-    if kind is not None or not _could_be_listed(cls) or cls not in allow_list():
+    if kind is not None or not _could_be_listed(cls) or not _is_listed(cls):
         return kind
     return OWN_STATE if hasattr(cls, "__setstate__") else OBJECT
 
@@ -99,7 +111,14 @@ def _kind_by_bases(cls: Any) -> str | None:
 def _adds_only_python(cls: type, base: type) -> bool:
     """Whether all that the class adds to `base` is written in Python, so that its attributes are all its state."""
     added = [each for each in cls.__mro__ if each not in base.__mro__]
-    return all(isinstance(vars(each).get("__new__"), staticmethod | None) for each in added)
+    return not any(_has_state_in_c(each) for each in added)
+
+
+def _has_state_in_c(cls: type) -> bool:
+    is_written_in_python = cls.__flags__ & _IS_HEAP_TYPE and not cls.__flags__ & _IS_IMMUTABLE_TYPE
+    if is_written_in_python:
+        return not isinstance(vars(cls).get("__new__"), staticmethod | None)
+    return cls.__basicsize__ > object.__basicsize__
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,7 +141,7 @@ def remedy_for(value: object) -> str | None:
 
 def takes_any_name(cls: type) -> bool:
     """Whether a checkpoint may give instances attributes that the class does not declare and no live one has."""
-    return issubclass(cls, (argparse.Namespace, SimpleNamespace)) or cls in allow_list()
+    return issubclass(cls, (argparse.Namespace, SimpleNamespace)) or _is_listed(cls)
 
 
 def take_apart(value: Any) -> Typed | None:
