@@ -280,7 +280,9 @@ def test_a_lazy_layer_that_has_not_run_stays_lazy(run):
 
 class Ignoring(nn.Sequential):
     def load_state_dict(self, state):
-        self[0].load_state_dict({name[2:]: value for name, value in state.items() if name[0] == "0"}, strict=False)
+        shapes = {f"0.{name}": value.shape for name, value in self[0].state_dict().items()}
+        fitting = {name[2:]: value for name, value in state.items() if shapes.get(name) == value.shape}
+        self[0].load_state_dict(fitting, strict=False)
 
 
 def hooked(model):
@@ -295,6 +297,7 @@ def hooked(model):
         (lambda: hooked(nn.Sequential(nn.Linear(4, 2, bias=False))), "Not in the state: model.0.bias"),
         (lambda: hooked(nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))), "Not in the checkpoint: model.1.weight"),
         (lambda: Ignoring(nn.Linear(4, 2), nn.Linear(2, 2)), "Not in the checkpoint: model.1.weight"),
+        (lambda: Ignoring(nn.Linear(4, 3)), r"weight has shape \(3, 4\)"),
         (lambda: Ignoring(nn.Linear(4, 2, bias=False)), "Not in the state: model.0.bias"),
     ],
 )

@@ -86,7 +86,7 @@ def test_with_no_live_tensor_the_class_must_be_on_the_allow_list(run):
     ("saved", "live", "message"),
     [
         (lambda: scaled(1), lambda: torch.zeros(8, 3), "is a Parameter, but a .*Scaled was saved"),
-        (lambda: torch.zeros(8, 3), lambda: scaled(0), "is a Scaled, but a plain tensor was saved. Load it first"),
+        (lambda: torch.zeros(8, 3), lambda: scaled(0), "is a Scaled, but a plain tensor was saved. Load it before"),
         (lambda: scaled(1), lambda: scaled(0, rows=slice(4)), r"has shape \(4, 3\), but \(8, 3\) was saved"),
     ],
 )

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
-from streamckpt.format.names import EntryPath, decode_key, dotted, lies_in
+from streamckpt.format.entries import Container, Entry, Omitted, Tensor, Value
+from streamckpt.format.names import EntryPath, lies_in
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import naming_entry
+from streamckpt.state.restore.bind_module_dict import metadata_at, state_dict_items
 from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.module_trial import ModuleMisfits, copies_of, noting_left_over, put_back, try_on_module
-from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
+from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.tensors.bits import DTYPE_NAMES
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dtensor, local_shards
 from streamckpt.state.values import module_metadata
@@ -52,7 +51,7 @@ class _ModuleBinder:
         view = self._view
         self._ledger.touched.extend(view.submodules)
         keys = {name: key_name(name) for name in view.items}
-        saved_items = dict(_state_dict_items(self._binding, node, set(keys.values())))
+        saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
         # The ids of the live items that were saved under at least one of their names.
         saved_ids = {id(item) for name, item in view.items.items() if keys[name] in saved_items}
 
@@ -100,9 +99,8 @@ class _ModuleBinder:
         restored_ids.update(id(buffer) for buffer, _ in self._replacements)
         restored_ids.update(id(view.items[name]) for name in self._offered.unsaved)
         unrestored = copies_of(view, [name for name in names if id(view.items[name]) not in restored_ids])
-        given = restored | copies_of(
-            view, [name for name in names if restored.get(name, view.items[name]) is view.items[name]]
-        )
+        live_names = [name for name in names if restored.get(name, view.items[name]) is view.items[name]]
+        given = restored | copies_of(view, live_names)
 
         if not any(self._offered):
             view.load(given)
@@ -117,14 +115,14 @@ class _ModuleBinder:
         """For `ModuleView.assume_metadata`. A submodule that was not saved, or not with metadata, keeps its own."""
         entry = self._binding.saved.first_entry(node)
         if isinstance(entry, Container):  # It was saved as its state dict.
-            return (
-                None if entry.metadata is None else module_metadata.decode_all(entry.metadata).get(key_name(name), {})
-            )
+            if entry.metadata is None:
+                return None
+            return module_metadata.decode_all(entry.metadata).get(key_name(name), {})
         below = node.find(name)
         is_flat_or_renamed = self._options.is_state_dict or bool(self._offered.unknown)
         if (below is None and not is_flat_or_renamed) or not self._binding.has_metadata(below or node):
             return None
-        return _metadata_at(self._binding.saved, below) or {}
+        return metadata_at(self._binding.saved, below) or {}
 
     def _bind_item(self, name: EntryPath, leaf: SavedNode, live: Any, context: BindContext) -> None:
         builder = self._bind_entry((*self._path, *name), leaf, live, context)
@@ -225,71 +223,6 @@ class _ModuleBinder:
         items = [self._view.items[unsaved] for unsaved in sorted(self._offered.unsaved)]
         alike = [item for item in items if is_dtensor(item) and isinstance(entry, Tensor) and item.shape == entry.shape]
         self._bind_item(name, leaf, torch.zeros_like(alike[0]) if alike else ABSENT, IN_STATE_DICT)
-
-
-def _metadata_at(saved: SavedTree, node: SavedNode | None) -> dict[str, Any] | None:
-    entry = saved.first_entry(node)
-    if not isinstance(entry, Module) or entry.metadata is None:
-        return None
-    return module_metadata.decode(entry.metadata)
-
-
-def bind_module_as_dict(
-    binding: Binding, bind_entry: BindEntry, path: EntryPath, node: SavedNode, context: BindContext
-) -> Builder | None:
-    """Binds a saved module, or a part of one, that has no live module to go into. The builder returns a state dict."""
-    items: Iterable[tuple[str, SavedNode]]
-    if _is_level_made_by_rename(binding.saved, node):
-        items = [(binding.key_of(path, key), child) for key, child in node.children.items()]
-    else:
-        items = _state_dict_items(binding, node, set())
-
-    context = context._replace(in_state_dict=True)
-    builders = {}
-    for key, leaf in items:
-        builder = bind_entry((*path, *leaf.path[len(node.path) :]), leaf, ABSENT, context)
-        if builder is not None:
-            builders[key] = builder
-    if not builders and not binding.options.selects(path):
-        return None
-    saved_metadata = {dotted(below.path[len(node.path) :]): _metadata_at(binding.saved, below) for below in node.walk()}
-
-    def build() -> OrderedDict[str, Any]:
-        state_dict = OrderedDict((key, builder()) for key, builder in builders.items())
-        if binding.has_metadata(node):
-            module_metadata.attach(state_dict, {name: found for name, found in saved_metadata.items() if found})
-        return state_dict
-
-    return build
-
-
-def _is_level_made_by_rename(saved: SavedTree, node: SavedNode) -> bool:
-    """Whether `node` is a mere prefix above whole objects. Its children are then not flattened into dotted keys."""
-    if node.entries:
-        return False
-    return any(entry.stateful for below in node.walk() for entry in saved.entries_of(below))
-
-
-def _state_dict_items(
-    binding: Binding, node: SavedNode, live_keys: set[str], prefix: str = ""
-) -> Iterator[tuple[str, SavedNode]]:
-    """The dotted keys that a state dict of all below `node` would have, with their nodes.
-
-    A saved container is one item, as extra state is, unless some of `live_keys` lead into it. The nodes on the way to
-    the items are noted in the ledger as taken.
-    """
-    for encoded, child in node.children.items():
-        is_escaped_string = encoded.startswith('#"')
-        key = prefix + (decode_key(encoded) if is_escaped_string else dotted((encoded,)))
-        entry = binding.saved.first_entry(child)
-        if isinstance(entry, Container) and not any(live_key.startswith(key + ".") for live_key in live_keys):
-            yield key, child
-            continue
-        if entry is None or isinstance(entry, Module | Container):
-            binding.ledger.take(child)
-        else:
-            yield key, child
-        yield from _state_dict_items(binding, child, live_keys, key + ".")
 
 
 def _note_unsaved_buffer(binding: Binding, path: EntryPath, buffer: torch.Tensor) -> None:

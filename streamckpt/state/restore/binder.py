@@ -1,4 +1,4 @@
-"""The walk that binds a state. It binds tensors and plain values itself, and passes others to the `bind_*.py` files."""
+"""The walk that binds a state. It decides what each entry is, and passes it to one of the `bind_*.py` files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import UsageError
-from streamckpt.format.entries import Container, Entry, Module, Omitted, Optimizer, Tensor, Value
+from streamckpt.format.entries import Container, Module, Optimizer, Value
 from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
@@ -18,21 +18,18 @@ from streamckpt.state.live import loaders
 from streamckpt.state.live.index import modules_in, naming_entry
 from streamckpt.state.restore.bind_composite import bind_composite, bind_local_shard
 from streamckpt.state.restore.bind_container import ContainerBinder
-from streamckpt.state.restore.bind_module import bind_module, bind_module_as_dict
+from streamckpt.state.restore.bind_leaf import LeafBinder, describe_entry
+from streamckpt.state.restore.bind_module import bind_module
+from streamckpt.state.restore.bind_module_dict import bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
 from streamckpt.state.restore.bind_position import bind_loader
 from streamckpt.state.restore.binding import BindContext, Binding, Builder
-from streamckpt.state.restore.layout_change import is_about_a_shard
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import pooled_optimizers
 from streamckpt.state.restore.source import SavedCopy
-from streamckpt.state.tensors.shards import has_inner_entries, is_dense, local_shards
-from streamckpt.state.tensors.subclasses import local_tensor_of
-from streamckpt.state.values.container_types import items_of
+from streamckpt.state.tensors.shards import is_dense
 from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD, holds_live, is_stateful, leaves_in
-from streamckpt.state.values.known_classes import show_name
-from streamckpt.state.values.refill import refill
 
 
 class Binder:
@@ -43,6 +40,7 @@ class Binder:
         self._saved = binding.saved
         self._options = binding.options
         self._ledger = binding.ledger
+        self._leaves = LeafBinder(binding)
         self._keeper = TensorKeeper(binding.targets.is_written)
 
     def bind_mapping(self, path: EntryPath, node: SavedNode, live: Mapping[Any, Any], *, wants_all: bool) -> Builder:
@@ -114,10 +112,7 @@ class Binder:
                 return bind_optimizer_as_dict(self._binding, self.bind, path, node, context)
             if isinstance(copy.entry, Container):
                 return self._bind_container(path, node, copy, live, context)
-            if self._is_shard_of_another_layout(path, node, copy):
-                self._ledger.refuse_resizing(path)
-                return None
-            return self._bind_leaf(path, copy, live, context)
+            return self._leaves.bind(path, node, copy, live, context)
 
     def _bind_container(
         self, path: EntryPath, node: SavedNode, copy: SavedCopy, live: Any, context: BindContext
@@ -129,97 +124,11 @@ class Binder:
             return bind_local_shard(self._binding, self.bind, path, node, copy, live, context)
         return ContainerBinder(self._binding, path, node, copy, live, context).bind(self.bind)
 
-    def _is_shard_of_another_layout(self, path: EntryPath, node: SavedNode, copy: SavedCopy) -> bool:
-        """Whether this rank's own tensor is about a shard that it no longer has, on the same world size."""
-        if not self._binding.change.has_other_shards or not copy.is_own or not self._options.selects(path):
-            return False
-        return is_about_a_shard(self._saved, node, copy)
-
     def _needs_an_object(self, node: SavedNode, live: Any, context: BindContext) -> bool:
         """Whether an object's state dict was saved here, and the live state has neither an object nor a dict for it."""
         if context.in_state_dict or self._ledger.has_no_live_state or isinstance(live, Mapping):
             return False
         return any(entry.stateful for entry in self._saved.entries_of(node))
-
-    def _bind_leaf(self, path: EntryPath, copy: SavedCopy, live: Any, context: BindContext) -> Builder | None:
-        """Binds a tensor, a plain value or an omitted parameter."""
-        entry = copy.entry
-        findings = self._ledger.findings
-        if not self._options.selects(path) or not self._ledger.admit(path, copy):
-            return None
-        if isinstance(entry, Omitted):
-            if self._ledger.has_no_live_state or live is not ABSENT:
-                findings.left_unchanged.append(path)
-            if self._ledger.has_no_live_state:
-                findings.omitted.append(path)
-            return None
-
-        is_borrowed = not copy.is_own and self._saved.rank is not None  # This rank saved, but not this entry.
-        if is_borrowed and not context.in_state_dict and _is_private_to_its_rank(entry):
-            findings.borrowed.append(path)
-
-        builder = None
-        if isinstance(entry, Tensor):
-            builder = self._bind_tensor(path, copy, live, context)
-        elif isinstance(entry, Value):
-            builder = self._bind_value(path, copy, entry, live, context)
-        if builder is None:
-            text = f"is a {type(live).__name__} with live state in it, but a {_describe(entry)} was saved."
-            if has_inner_entries(live):
-                subclass = type(local_tensor_of(live)).__name__
-                text = f"is a {subclass}, but a plain {_describe(entry)} was saved. Load it first, and then convert it."
-            self._ledger.mismatch(path, text)
-        return builder
-
-    def _bind_tensor(self, path: EntryPath, copy: SavedCopy, live: Any, context: BindContext) -> Builder | None:
-        """Returns None if a tensor would take the place of live state."""
-        targets = self._binding.targets
-        layout = self._binding.index.layout(path, live)
-        if context.in_state_dict and not self._must_fit(path, copy, live, context):
-            device = live.device if isinstance(live, torch.Tensor) else None
-            if device is None or device.type != copy.tensor.device:
-                device = context.device_for(copy.tensor)
-            return targets.for_state_dict(path, copy, None, None, device)
-        if not is_dense(live):
-            if not context.in_state_dict and holds_live(live):
-                return None
-            return targets.for_state_dict(path, copy, None, layout, context.device_for(copy.tensor))
-        if context.in_state_dict:
-            return targets.for_state_dict(path, copy, live, layout, context.device_for(copy.tensor))
-        self._ledger.touched.append(live)
-        return targets.restore_into(path, copy, live, layout)
-
-    def _must_fit(self, path: EntryPath, copy: SavedCopy, live: Any, context: BindContext) -> bool:
-        """Whether a tensor for a state dict must be like the live one. If not, the object's own load decides."""
-        entry = copy.tensor
-        if torch.nn.parameter.is_lazy(live):
-            return False
-        if not (context.may_adapt or context.takes_anything) or not is_dense(live) or entry.scope == "sharded":
-            return True
-        shards = local_shards(live, self._binding.index.layout(path, live))
-        if shards.layout is not None:
-            return True
-        if context.takes_anything:
-            return shards.shape == entry.shape and (shards.dtype == entry.dtype or self._options.cast)
-        offers = self._binding.offers
-        if offers.includes(path) and (offers.is_trial or shards.shape != entry.shape):
-            return False
-        if shards.shape != entry.shape and shards.boxes:  # An empty one takes any shape as it is.
-            self._ledger.findings.adaptable.append(path)
-        return True
-
-    def _bind_value(
-        self, path: EntryPath, copy: SavedCopy, entry: Value, live: Any, context: BindContext
-    ) -> Builder | None:
-        """Returns None if a plain value would take the place of live state."""
-        value = self._binding.value_of(path, copy, live)
-        if context.in_state_dict:
-            return lambda: value
-        is_same_generator = entry.role == "random" and type(live) is type(value)
-        # A tensor that was None when it was saved, such as a best loss so far, becomes None again.
-        if is_same_generator or not holds_live(live) or (value is None and not _holds_objects(live)):
-            return lambda: refill(live, value, self._binding.refilled)
-        return None
 
     def _bind_stateful(self, path: EntryPath, node: SavedNode, copy: SavedCopy | None, live: Any) -> Builder | None:
         """Binds a live object that has a `load_state_dict`."""
@@ -227,7 +136,7 @@ class Binder:
         loads = self._bind_loads(path, node, copy, live)
         if loads is None:
             self._ledger.take_subtree(node)
-            saved_kind = _describe(copy.entry) if copy else "module"
+            saved_kind = describe_entry(copy.entry) if copy else "module"
             self._ledger.mismatch(path, f"is a {type(live).__name__}, but a {saved_kind} was saved.")
             return None
         needed = [load for load in loads if load is not None]
@@ -306,25 +215,3 @@ def _without_child(node: SavedNode, key: str) -> SavedNode:
     rest.entries = node.entries
     rest.children = {other: child for other, child in node.children.items() if other != key}
     return rest
-
-
-def _is_private_to_its_rank(entry: Entry) -> bool:
-    """Whether the user should be told when one rank takes another's copy of this."""
-    return not getattr(entry, "shared", False) and getattr(entry, "role", "") != "buffer"
-
-
-def _describe(entry: Entry) -> str:
-    """The kind of a saved entry, for a message."""
-    if isinstance(entry, Container):
-        return show_name(entry.class_name or entry.type)
-    if isinstance(entry, Value):
-        return "plain value"
-    return type(entry).__name__.lower()
-
-
-def _holds_objects(value: Any) -> bool:
-    """Whether `value` is or contains a parameter or a stateful object."""
-    if is_stateful(value) or isinstance(value, torch.nn.Parameter):
-        return True
-    items = items_of(value) or {}
-    return any(map(_holds_objects, items.values()))

@@ -115,10 +115,9 @@ def try_on_module(
             offers.strays += [(*path, *name) for name in sorted(rejected - misfits.unsaved - misfits.unknown)]
     else:
         # The module loads in its own way, and may ignore what it does not know. So only a change counts.
-        filled = {
-            name for name in misfits.unsaved if (_signs_of(items[name]), _version_of(items[name])) != signs_before[name]
-        }
-        accepted -= misfits.unsaved - filled
+        changed = {name for name, item in items.items() if (_signs_of(item), _version_of(item)) != signs_before[name]}
+        accepted -= watched - changed
+        filled = changed & misfits.unsaved
         if not filled:
             accepted -= {name for name in misfits.unknown if view.key_of(name) not in now}
 

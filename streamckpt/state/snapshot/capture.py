@@ -42,6 +42,7 @@ from streamckpt.state.tensors.shards import has_inner_entries, is_dense, is_dten
 from streamckpt.state.tensors.subclasses import local_tensor_of
 from streamckpt.state.values import module_metadata, randomness, typed
 from streamckpt.state.values.composite_spec import SPEC_KEY, CompositeSpec
+from streamckpt.state.values.container_types import SCALAR_TYPES
 from streamckpt.state.values.containers import LOCAL_SHARD, SplitContainer, is_stateful, split_container
 from streamckpt.state.values.repetition import RepetitionCheck
 from streamckpt.state.values.value_types import VALUE_CODEC
@@ -104,6 +105,9 @@ class StateWalker:
         try:
             if len(path) > MAX_DEPTH:
                 raise UnsupportedValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+            if type(value) in SCALAR_TYPES:
+                self.recorder.add_value(path, value, context)
+                return
             refuse_half_restored(path, (value,))
             if is_dense(value):
                 self.recorder.add_tensor(path, value, context)

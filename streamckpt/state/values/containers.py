@@ -10,11 +10,11 @@ import torch
 
 from streamckpt.base.errors import UnsupportedValueError, UsageError
 from streamckpt.format.typed import NAMED_TUPLE, OBJECT, TENSOR, Typed, without_notes
-from streamckpt.format.value_types import FACTORIES, cannot_store, factory_name
+from streamckpt.format.value_types import FACTORIES, factory_name
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.compat import torch_private
-from streamckpt.state.tensors.shards import PlacedTensor, is_dense, is_dtensor
-from streamckpt.state.values import module_metadata, randomness, typed
+from streamckpt.state.tensors.shards import PlacedTensor, is_dense
+from streamckpt.state.values import module_metadata, randomness, special_tensors, typed
 from streamckpt.state.values.container_types import (
     ATTRIBUTES_KEY,
     CONTAINER_TYPES,
@@ -28,11 +28,9 @@ from streamckpt.state.values.container_types import (
 
 ABSENT: Any = object()  # Stands where the live state has nothing, not even None.
 _MAX_SPLIT_DICT_SIZE = 1000  # A larger dict of plain values is stored as one entry.
-_COMPRESSED_LAYOUTS = {name: getattr(torch, name) for name in ("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")}
 SEQUENCE_NAMES = [cls.__name__ for cls in SEQUENCE_TYPES]
 # The type of the container, and the key of its one item, that stands for a DTensor whose shards are each rank's own.
 LOCAL_SHARD = "local_shard"
-_DENSE_REMEDY = "Convert it with to_dense(), dequantize() or unbind()."
 
 
 class Parts:
@@ -107,9 +105,7 @@ CONSTRUCTORS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
     "list": lambda items, _: list(items.values()),
     "tuple": lambda items, _: tuple(items.values()),
     "deque": lambda items, maxlen: deque(items.values(), maxlen),
-    "sparse_coo": lambda items, _: torch.sparse_coo_tensor(**items, check_invariants=True),
-    "sparse_compressed": lambda items, _: _join_compressed(**items),
-    "quantized": lambda items, _: torch_private.quantized(**items),
+    **special_tensors.BUILDERS,
     OBJECT: lambda items, _: without_notes(items),
     NAMED_TUPLE: lambda items, _: tuple(items.values()),
     TENSOR: lambda items, _: items,
@@ -177,7 +173,7 @@ def split_container(value: Any) -> SplitContainer | None:
     A sparse or quantized tensor is split into the dense tensors and the numbers that it is made of.
     """
     if isinstance(value, torch.Tensor):
-        return _split_tensor(value)
+        return SplitContainer(*special_tensors.split_tensor(value))
     if not is_split(value):
         return None
     items = items_of(value)
@@ -214,52 +210,6 @@ def _detail(container: Any) -> str | int | None:
     if isinstance(container, defaultdict):
         return factory_name(container)
     return container.maxlen if isinstance(container, deque) else None
-
-
-def _split_tensor(tensor: torch.Tensor) -> SplitContainer:
-    """Splits a tensor that is not dense into the keyword arguments of its builder."""
-    if tensor.layout == torch.sparse_coo and not is_dtensor(tensor):
-        indices, values = torch_private.sparse_parts(tensor.detach())
-        items = {"indices": indices, "values": values, "size": tensor.shape, "is_coalesced": tensor.is_coalesced()}
-        return SplitContainer("sparse_coo", items)
-    if tensor.layout in _COMPRESSED_LAYOUTS.values() and not is_dtensor(tensor):
-        return SplitContainer("sparse_compressed", _compressed_items(tensor.detach()))
-    if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32):
-        return SplitContainer("quantized", _quantized_items(tensor))
-    raise cannot_store(f"a tensor of {tensor.dtype} with layout {tensor.layout}", _DENSE_REMEDY)
-
-
-def _compressed_items(tensor: torch.Tensor) -> dict[str, Any]:
-    is_by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-    return {
-        "compressed": tensor.crow_indices() if is_by_rows else tensor.ccol_indices(),
-        "plain": tensor.col_indices() if is_by_rows else tensor.row_indices(),
-        "values": tensor.values(),
-        "size": tensor.shape,
-        "layout": str(tensor.layout).removeprefix("torch."),
-    }
-
-
-def _join_compressed(compressed: Any, plain: Any, values: Any, size: Any, layout: str) -> torch.Tensor:
-    return torch.sparse_compressed_tensor(
-        compressed, plain, values, size, layout=_COMPRESSED_LAYOUTS[layout], check_invariants=True
-    )
-
-
-def _quantized_items(tensor: torch.Tensor) -> dict[str, Any]:
-    if tensor.qscheme() == torch.per_tensor_affine:
-        return {
-            "integers": tensor.int_repr(),
-            "scale": tensor.q_scale(),
-            "zero_point": tensor.q_zero_point(),
-            "axis": None,
-        }
-    return {
-        "integers": tensor.int_repr(),
-        "scale": tensor.q_per_channel_scales(),
-        "zero_point": tensor.q_per_channel_zero_points(),
-        "axis": tensor.q_per_channel_axis(),
-    }
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
