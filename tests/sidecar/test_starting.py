@@ -163,6 +163,7 @@ def test_beside_a_sidecar_of_the_first_release(run, runtime_folder, tmp_path):
                 Checkpointer(run, {}, snapshot_every=1, daemon=old_socket).__enter__()
             with Checkpointer(run, {}, snapshot_every=1) as ckpt:
                 ckpt.maybe_save(1)
+                until(lambda: sidecars.status(launch.default_address().path)["snapshots"])
                 status = sidecars.status(launch.default_address().path)
                 assert status["pid"] != old.pid and status["snapshots"][0]["step"] == 1
         finally:

@@ -549,8 +549,17 @@ def compare(name, wrapper, folder):
     assert_same(local_parts(state_dicts(found)), local_parts(state_dicts(expected)), name)
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("nn.", "observer.", "scheduler.", "torchao.")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(SLOW)])
 def test_alone(name, tmp_path):
+    compare(name, "alone", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(SLOW)])
+def test_more_alone(name, tmp_path):
     compare(name, "alone", tmp_path)
 
 

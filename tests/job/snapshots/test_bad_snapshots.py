@@ -162,8 +162,9 @@ def test_those_of_a_deleted_or_replaced_run_are_never_used(url, node, survivor, 
     if is_replaced:  # Its job has the same number as the one that took the snapshots.
         streamckpt.save(url, version(1), 1)
     before = files(url)
+    before.pop("", None)  # SeaweedFS lists the emptied folder itself for a while.
     assert survivor(url, node) == int(is_replaced)
-    assert files(url) == before
+    assert {name: size for name, size in files(url).items() if name} == before
 
 
 def test_a_run_that_is_deleted_during_the_rescue_gets_no_checkpoint(run, start_nodes):
