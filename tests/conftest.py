@@ -103,7 +103,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def disk_or_s3(request, run):
     return str(run) if request.param == "disk" else request.getfixturevalue("s3_run")
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 
 import streamckpt
@@ -18,6 +19,7 @@ def _save_history_on_a_rank(url):
     save_history(url)  # The state is not sent back.
 
 
+@pytest.mark.slow
 def test_a_copy_between_any_urls_stands_alone(run, s3_run, tmp_path, call):
     passes_on_ranks(2, _save_history_on_a_rank, run)
     expected = streamckpt.load(run).state

@@ -1,5 +1,6 @@
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -59,6 +60,7 @@ def _job(run, total):
     return resumed, ended, logits
 
 
+@pytest.mark.slow
 def test_a_llama_goes_from_4_ranks_to_3_to_1_and_to_from_pretrained(run, tmp_path):
     _, on_four, logits_on_four = passes_on_ranks(4, _job, run, 2)[0]
     resumed, on_three, _ = passes_on_ranks(3, _job, run, 4)[0]

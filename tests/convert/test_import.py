@@ -46,6 +46,7 @@ def _resume(run, wrappers):
     return models.contents(state), state["sched"].state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrappers", "flatten"), [("fsdp2", False), ("tp", True)])
 def test_a_sharded_dcp_folder_with_its_optimizer(tmp_path, run, call, wrappers, flatten):
     expected = passes_on_ranks(2, _train_and_save_with_dcp, tmp_path / "dcp", wrappers, flatten)[0]

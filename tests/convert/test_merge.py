@@ -255,6 +255,7 @@ def _peak(run, out, format):
     return peaks["merge"]
 
 
+@pytest.mark.slow
 def test_a_merge_needs_a_window_and_not_the_tensor(run, tmp_path):
     passes_on_ranks(2, _columns, run)
     assert passes_on_ranks(0, _peak, run, tmp_path / "one", "streamckpt")[0] < 256 << 20  # Half of the one tensor.

@@ -111,6 +111,7 @@ def _many_replicas(kind, run):
         return optimizer.state[model[722]]["exp_avg"].cpu()
 
 
+@pytest.mark.slow
 def test_as_many_tensors_and_samples_as_a_70b_llama_has_are_few_operations(run, kind):
     expected = passes_on_ranks(2, _many_replicas, kind, run)[0]
     assert_same(streamckpt.load(run).state["optim"]["state"][722]["exp_avg"], expected)

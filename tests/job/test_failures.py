@@ -329,6 +329,7 @@ def test_forked_workers_beside_an_async_backend(run):
     assert streamckpt.verify(run).step == 9
 
 
+@pytest.mark.slow
 def test_training_that_outlives_the_main_thread_and_a_child_that_exits(run):
     code = """
         import os, sys, threading, torch, streamckpt

@@ -54,6 +54,7 @@ def _thirty_saves(run):
     return usage, arenas()
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_and_the_arena_is_freed_without_the_collector(run):
     usage, left = passes_on_ranks(0, _thirty_saves, run)[0]
     early = min(each.resident_bytes for each in usage[5:15])
@@ -76,6 +77,7 @@ def _window(url):
     return peaks["save"] - (512 << 20), peaks["load"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [4, 32])
 def test_memory_beyond_the_arena_is_a_window_that_follows_the_settings(disk_or_s3, monkeypatch, requests):
     monkeypatch.setenv(concurrency.THREADS, "2")

@@ -63,6 +63,7 @@ def test_all_ranks_go_on_without_a_sidecar_that_died_between_saves(disk_or_s3, s
     passes_on_ranks(2, _loses_it_between_saves, disk_or_s3, sidecar)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["unread", ".data", "rank-00000.json", "meta.json", "meta.json replaced"])
 def test_a_stopped_sidecar_that_wakes_after_a_refill_changes_nothing(disk_or_s3, sidecar, monkeypatch, moment):
     state = {"a": noise(0)}

@@ -112,6 +112,7 @@ signal.pause()
 """
 
 
+@pytest.mark.slow
 def test_torchrun_tears_the_job_down_and_the_sidecar_that_it_started_commits(run, s3_run, tmp_path, runtime_folder):
     script = tmp_path / "job.py"
     script.write_text(TORCHRUN_JOB)

@@ -131,6 +131,7 @@ def _own_loop(name, run):
         assert job(start, 1) == expected[start:], start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LOADERS if name.startswith("stateful")])
 def test_a_stateful_loader_in_the_state(name, run):
     passes_on_ranks(0, _own_loop, name, run)

@@ -135,6 +135,7 @@ def _compiled_step(run):
     assert_same(streamckpt.load(run).state, expected)
 
 
+@pytest.mark.slow
 def test_a_step_that_was_compiled_before_the_first_save_is_fenced(run):
     passes_on_ranks(0, _compiled_step, run)
 

@@ -100,6 +100,7 @@ def _passes_it_on(wrappers, run, expected):
     return models.contents(state)
 
 
+@pytest.mark.slow
 def test_a_run_moves_through_every_layout_and_world_size(run):
     chain = [
         (2, "fsdp2"),

@@ -19,6 +19,7 @@ def large():
     return {"a": counting(9 << 20)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["throttle", "crash", "reset", "lose reply"])
 def test_the_first_try_of_every_request_fails(s3_server, s3_run, fault):
     tries = collections.Counter()
