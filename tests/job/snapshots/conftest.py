@@ -10,9 +10,9 @@ def unbroken():
     return functools.cache(training.unbroken)
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
-def url(request, run):
-    return str(run) if request.param == "disk" else request.getfixturevalue("s3_run")
+@pytest.fixture
+def url(disk_or_s3):
+    return disk_or_s3
 
 
 @pytest.fixture
