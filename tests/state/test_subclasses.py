@@ -127,6 +127,31 @@ def test_a_plain_adamw_goes_on_as_an_8_bit_one(run):
     torch.testing.assert_close(low_bit["model"].state_dict(), plain["model"].state_dict())
 
 
+def _loads_a_plain_checkpoint_under_fsdp2(run):
+    shapes = [(128, 128)]  # Each rank's shard is large enough for torchao to quantize its moments.
+    plain = low_precision.build(0, shapes=shapes)
+    train(plain, 0)
+    streamckpt.save(run, plain)
+
+    with_float8 = low_precision.build(1, "AdamW8bit", float8, shapes, is_sharded=True)
+    streamckpt.load(run, with_float8)
+    own_rows = plain["model"][0].weight.detach().chunk(2)[dist.get_rank()]
+    assert_same(with_float8["model"][0].weight.to_local()._tensor.detach(), own_rows)
+    train(with_float8, 1)
+
+    low_bit = low_precision.build(1, "AdamW8bit", None, shapes, is_sharded=True)
+    streamckpt.load(run, low_bit)
+    for state in (plain, low_bit):
+        train(state, 1)
+    found = {name: full(tensor) for name, tensor in low_bit["model"].state_dict().items()}
+    torch.testing.assert_close(found, dict(plain["model"].state_dict()))
+
+
+@pytest.mark.slow
+def test_a_plain_checkpoint_loads_into_float8_and_an_8_bit_adamw_under_fsdp2(run):
+    passes_on_ranks(2, _loads_a_plain_checkpoint_under_fsdp2, run)
+
+
 def test_a_roll_back_fills_a_low_bit_optimizers_own_tensors(run):
     state = low_precision.build(0, "AdamW4bit")
     train(state, 0)
