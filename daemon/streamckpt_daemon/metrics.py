@@ -10,7 +10,8 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from streamckpt.sidecar.protocol import Report, RunStatus
+from streamckpt.sidecar.protocol import Report
+from streamckpt.sidecar.statuses import RunStatus
 from streamckpt_daemon.status import NewestSnapshot, memory_of, newest_snapshots
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from streamckpt.base.errors import Failure
 from streamckpt.base.text import name_size, printable
 from streamckpt.format.records import Attempt, MetaHead
-from streamckpt.sidecar.protocol import FailureStatus, RunStatus
+from streamckpt.sidecar.statuses import FailureStatus, RunStatus
 
 log = logging.getLogger("streamckpt")
 

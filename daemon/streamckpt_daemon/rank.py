@@ -1,11 +1,9 @@
-"""One rank of one job, as the sidecar serves it: its storage, its slots, its save in flight and its rescue."""
+"""One rank of one job, as the sidecar serves it: what becomes of its slots, in a save or in a rescue."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,21 +12,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamckpt.base.errors import CheckpointError, CorruptCheckpointError, DaemonError, Failure, UsageError
-from streamckpt.base.text import list_some, printable
+from streamckpt.base.errors import CheckpointError, CorruptCheckpointError, DaemonError, Failure
 from streamckpt.engine.host.arena import Descriptor
-from streamckpt.engine.host.concurrency import MachineShare
-from streamckpt.engine.host.runtime import Runtime
 from streamckpt.engine.host.stream_source import StagedArena
-from streamckpt.engine.run.probe import Probe
 from streamckpt.engine.snapshots.record import SnapshotHead
 from streamckpt.engine.snapshots.rescue import DeadRank
 from streamckpt.engine.write.rank_save import give_up, save_rank
 from streamckpt.engine.write.writer import LateValues
 from streamckpt.format.records import Attempt, ReceiptHead, SnapshotId
-from streamckpt.format.values import PLAIN_CODEC
 from streamckpt.sidecar import protocol
-from streamckpt.sidecar.storage_access import environment_checksums
+from streamckpt.sidecar.statuses import Phase, RankStatus
+from streamckpt_daemon.rank_storage import RankStorage
 from streamckpt_daemon.rescue import Rescue, Surroundings
 from streamckpt_daemon.save import SendVerdict, ServedSave
 from streamckpt_daemon.services import SharedServices
@@ -58,7 +52,7 @@ class ServedRank:
         place: Identifies the run, as in `Open`.
         token: Identifies the job, as in `Open`.
         number: The rank's number in its job.
-        run: The run's URL without credentials. It is empty until the run has been opened.
+        storage: Its run's storage.
         takes_snapshots: Whether its job takes snapshots, and has not ended in order.
         predecessors: If its job has resumed from a snapshot, the tokens of the jobs that were on the run before it.
         may_retain: Whether its job allows that its arenas are kept for a restart.
@@ -73,15 +67,13 @@ class ServedRank:
         self.place = request.place
         self.token = request.token
         self.number = request.rank
-        self.run = ""
+        self.storage = RankStorage(shared)
         self.takes_snapshots = request.takes_snapshots
         self.predecessors: set[str] = set()
         self.may_retain = request.retain
         self.retained_at: float | None = None
         self._shared = shared
         self._world_size = request.world_size
-        self._runtime: Runtime | None = None
-        self._probe: Probe | None = None
         self._has_hung_up = has_hung_up
         self._detached = threading.Event()
         self._slots: dict[int, ServedSlot] = {}  # By number.
@@ -92,54 +84,14 @@ class ServedRank:
         self._save: ServedSave | None = None  # The latest.
 
     @property
-    def runtime(self) -> Runtime:
-        assert self._runtime is not None
-        return self._runtime
+    def run(self) -> str:
+        """The run's URL without credentials. It is empty until the run has been opened."""
+        return self.storage.run
 
     @property
     def attached(self) -> bool:
         """Whether the trainer is still connected."""
         return not self._detached.is_set()
-
-    # Opening the run.
-
-    def open(self, request: protocol.Open) -> None:
-        """Opens the run's storage and writes the probe.
-
-        It is called again when the job's credentials have changed, and then needs no storage.
-        """
-        url = os.fsdecode(request.url)
-        options = PLAIN_CODEC.loads(request.options)
-        is_absolute = url.startswith("/") or "://" in url
-        if not is_absolute or request.rank >= request.world_size:
-            raise DaemonError("The run must be an absolute path or a URL, and the rank must be below the world size.")
-        _require_same_environment(url, request.environment)
-        share = MachineShare.one_of(request.ranks_on_node)
-        earlier_runtime = self._runtime
-        self._runtime = Runtime(url, options, request.timeout, share, pace=self._shared.throttle)
-        if earlier_runtime is not None:
-            self._probe = None
-            earlier_runtime.close()
-            return
-        storage = self._runtime.storage
-        self.run = storage.show()
-        self._probe = Probe(storage, request.probe)
-        self._runtime.run(self._probe.lay())
-
-    def remove_probe(self) -> None:
-        if self._probe is not None:
-            self.runtime.run(self._probe.remove())
-            self._probe = None
-
-    def _close_runtime(self) -> None:
-        runtime = self._runtime
-        if runtime is None:
-            return
-        with contextlib.suppress(Exception):
-            self.remove_probe()
-        self._runtime = None
-        self._probe = None
-        runtime.close()
 
     # Saving.
 
@@ -167,8 +119,9 @@ class ServedRank:
         threads = self._codec_threads()
         source = StagedArena(adopted.arena, request.generation, lambda: threads, lent=True)
         save = ServedSave(request, self.run, self._shared.outcomes)
+        runtime = self.storage.runtime
         saving = save_rank(
-            self.runtime.storage,
+            runtime.storage,
             self._shared.pool,
             source,
             save.staged,
@@ -177,7 +130,7 @@ class ServedRank:
             on_written=save.mark_written,
             on_trouble=save.note_trouble,
         )
-        work = self.runtime.start(saving)
+        work = runtime.start(saving)
         self._save = save
         self._expected = None
         save.follow(work, adopted.arena, send_verdict)
@@ -195,7 +148,7 @@ class ServedRank:
 
     def _codec_threads(self) -> int:
         """How many of the shared threads this rank's save may use at once."""
-        fair_share = math.ceil(self._shared.threads / self.runtime.share.ranks)
+        fair_share = math.ceil(self._shared.threads / self.storage.runtime.share.ranks)
         return min(max(fair_share, _MIN_THREADS_PER_RANK), self._shared.threads)
 
     def mark_staged(self, late: LateValues) -> None:
@@ -220,7 +173,7 @@ class ServedRank:
     # What other threads ask.
 
     @property
-    def phase(self) -> protocol.Phase:
+    def phase(self) -> Phase:
         """How far its save, or the upload of its rescue, has come."""
         upload = self._latest_upload()
         return "idle" if upload is None else upload.phase
@@ -262,12 +215,12 @@ class ServedRank:
         if self.attached and self._has_hung_up():
             self._detached.wait(seconds)
 
-    def status(self) -> protocol.RankStatus:
+    def status(self) -> RankStatus:
         upload = self._latest_upload()
         rescue = self._rescue
         snapshots = self._snapshots()
         is_rescue_needed = self.may_rescue and rescue is not None and rescue.is_needed
-        return protocol.RankStatus(
+        return RankStatus(
             run=self.run,
             place=self.place,
             token=self.token,
@@ -357,10 +310,10 @@ class ServedRank:
         If it `died`, a save that it had announced or begun but not staged is failed for all ranks. Otherwise the
         trainer may be writing that save itself, so it is only cancelled here, and it goes on using its slots.
         """
-        self.takes_snapshots &= died and self._runtime is not None
+        self.takes_snapshots &= died and self.storage.is_open
         if self.takes_snapshots:
             rank = DeadRank(self.token, self.number, self._world_size)
-            self._rescue = Rescue(rank, self.run, self._slots, self.runtime, self._shared)
+            self._rescue = Rescue(rank, self.run, self._slots, self.storage.runtime, self._shared)
         save = self._save
         unstaged_error = CheckpointError("The trainer ended before it had staged its snapshot.")
         if save is not None and not save.staged.done():
@@ -407,7 +360,7 @@ class ServedRank:
             if self._rescue is not None:
                 self._run_rescue(self._rescue, surroundings)
         finally:
-            self._close_runtime()
+            self.storage.close()
         if not had_snapshots and self._world_size > 1 and self._rescue is not None and self._rescue.is_wanted:
             self._slots.clear()
             return self.may_retain
@@ -437,7 +390,8 @@ class ServedRank:
         """Tells the other ranks, through storage, that this one will never write its part."""
         failure = Failure.from_error(error, self.number)
         head = ReceiptHead(attempt=attempt, token=self.token, rank=self.number, failure=failure)
-        self.runtime.run(give_up(self.runtime.storage, head, written=False))
+        runtime = self.storage.runtime
+        runtime.run(give_up(runtime.storage, head, written=False))
         self._shared.outcomes.record_failed_save(self.run, self.token, attempt, failure)
 
     def mark_retained(self) -> None:
@@ -447,14 +401,3 @@ class ServedRank:
         """Lets go of all its memory, which is freed unless something else still holds it."""
         self.drop_snapshots()
         self._saved_arena = None
-
-
-def _require_same_environment(url: str, trainer_checksums: dict[str, str]) -> None:
-    """Raises if the trainer and the sidecar differ in a variable that the URL's backend may read."""
-    differences = environment_checksums(url).items() ^ trainer_checksums.items()
-    names = sorted({name for name, _ in differences})
-    if names:
-        raise UsageError(
-            f"The trainer and the sidecar differ in {printable(list_some(names))}, which this backend may read.",
-            remedy="Set them alike in both, or leave them unset and use storage_options.",
-        )

@@ -29,6 +29,7 @@ from streamckpt.engine.snapshots.rescue import (
 from streamckpt.engine.snapshots.sealing import SealedPart
 from streamckpt.format.records import Attempt, SnapshotId
 from streamckpt.sidecar import protocol
+from streamckpt.sidecar.statuses import Phase
 from streamckpt.storage import Storage
 from streamckpt_daemon.services import SharedServices
 from streamckpt_daemon.slot import ServedSlot
@@ -84,7 +85,7 @@ class Rescue:
     ) -> None:
         """`slots` is the rank's own dict, from which other threads remove those that are dropped."""
         self.upload: SnapshotId | None = None
-        self.phase: protocol.Phase = "idle"
+        self.phase: Phase = "idle"
         self.began_at = 0.0
         self.is_needed = True
         self.is_wanted = True

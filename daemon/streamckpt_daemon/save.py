@@ -13,6 +13,7 @@ from streamckpt.engine.host.arena import Arena
 from streamckpt.engine.write.writer import LateValues
 from streamckpt.format.records import MetaHead
 from streamckpt.sidecar import protocol
+from streamckpt.sidecar.statuses import Phase
 from streamckpt_daemon.outcomes import OutcomeLog
 
 SendVerdict = Callable[[protocol.Verdict], None]
@@ -53,7 +54,7 @@ class ServedSave:
         self._ended = threading.Event()  # Set when the work has ended in whatever way, after any verdict was sent.
 
     @property
-    def phase(self) -> protocol.Phase:
+    def phase(self) -> Phase:
         if self._ended.is_set():
             return "idle"
         if not self.staged.done():

@@ -170,7 +170,7 @@ class Session(threading.Thread):
         if self.rank is None:
             self.rank = ServedRank(self._server.shared, self._uid, message, self._connection.peer_has_closed)
             self._server.registry.add(self.rank)
-        self.rank.open(message)
+        self.rank.storage.open(message)
         self._connection.accept_large_messages()
         self.send(protocol.Done())
 
@@ -179,7 +179,7 @@ class Session(threading.Thread):
         registry = self._server.registry
         match message:
             case protocol.Probed():
-                rank.remove_probe()
+                rank.storage.remove_probe()
                 self.send(protocol.Done())
             case protocol.Adopt():
                 rank.adopt(message, descriptors)

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from streamckpt.base.text import name_duration, name_ranks, name_size, printable
-from streamckpt.sidecar.protocol import RankStatus, Report
+from streamckpt.sidecar.protocol import Report
+from streamckpt.sidecar.statuses import RankStatus
 from streamckpt_daemon.outcomes import name_origin
 
 JsonObject = dict[str, Any]

@@ -13,7 +13,8 @@ from streamckpt.engine.write.writer import WriteTask
 from streamckpt.format.records import Attempt, MetaHead
 from streamckpt.job.snapshot import Snapshot
 from streamckpt.sidecar.client import SidecarClient
-from streamckpt.sidecar.protocol import RankStatus, Verdict
+from streamckpt.sidecar.protocol import Verdict
+from streamckpt.sidecar.statuses import RankStatus
 
 # Returns when the checkpoint is committed, and raises when it will not be.
 SaveWork = Coroutine[Any, Any, MetaHead]

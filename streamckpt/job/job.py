@@ -1,4 +1,4 @@
-"""The order of the collective steps by which a job enters a run, resumes from it, and takes snapshots and saves."""
+"""The order of the collective steps by which a job takes snapshots and saves."""
 
 from __future__ import annotations
 
@@ -15,23 +15,22 @@ from torch.profiler import record_function
 from streamckpt.base.checks import ChosenStep
 from streamckpt.base.errors import WarnOnce
 from streamckpt.base.text import first_line, printable
-from streamckpt.engine.run.probe import Probe, new_token, wait_until_writable
 from streamckpt.format.records import Attempt
 from streamckpt.job.all_backends import AllBackends
 from streamckpt.job.backends import SaveWork
 from streamckpt.job.backlog import Backlog
+from streamckpt.job.entering import check_run
 from streamckpt.job.history import History
-from streamckpt.job.notices import warn_of_diverged_resume, warn_of_new_policy
 from streamckpt.job.pending import PendingSave, VerdictBoard
 from streamckpt.job.recovery.inherited_prune import InheritedPrune
-from streamckpt.job.recovery.restart import FromSnapshot, Restart, refuse_starting_over
+from streamckpt.job.recovery.restart import refuse_starting_over
 from streamckpt.job.settings import JobSettings
 from streamckpt.job.snapshot import Snapshot, ThreadBudget
 from streamckpt.job.snapshotter import ReadPosition, Snapshotter
+from streamckpt.job.takeover import Takeover
 from streamckpt.job.tasks import TaskMaker
 from streamckpt.job.uploads import Uploads
 from streamckpt.job.vote import Vote
-from streamckpt.sidecar.snapshots import holds_snapshots_of
 from streamckpt.state.adapters.registry import warn_before_saving
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.options import RestoreOptions
@@ -92,7 +91,7 @@ class Job:
 
     The `Snapshotter` brings the state into a slot in host memory, and the `History` numbers those snapshots. A save is
     a snapshot that a `SaveBackend` also writes. `Uploads` follows each of those to its end, one at a time, and the
-    `Backlog` knows how far they are behind. A `Restart` brings the state back.
+    `Backlog` knows how far they are behind. A `Takeover` resumes.
 
     The constructor is collective. `call`, here and in the parts, names the user's call, so that ranks which are in
     different calls get an error that names them.
@@ -135,30 +134,8 @@ class Job:
 
     def enter(self) -> None:
         """Collective. Checks that every rank can write the run and sees the same one, and attaches the sidecars."""
-        if self.takes_snapshots:
-            self._wait_out_outage()
-        probe = Probe(self.runtime.storage, new_token())
-
-        def follow_rank_zero() -> None:
-            if self.ranks.rank == 0:  # It has nothing to follow, and so the time for this.
-                warn_of_new_policy(self.runtime, self._settings.retention)
-            else:
-                self.runtime.run(probe.follow(self._token))
-
-        try:
-            self._token = self.ranks.ask_rank_zero(_ENTERING, lambda: self.runtime.run(probe.lead()), str)
-            self.ranks.agree(_ENTERING, follow_rank_zero)
-        finally:
-            self.runtime.run(probe.remove())
+        self._token = check_run(self.ranks, self.runtime, _ENTERING, self._settings)
         self._backends.attach(_ENTERING, self._settings, self._token)
-
-    def _wait_out_outage(self) -> None:
-        """Collective. If a sidecar holds snapshots of the run, storage that does not answer is down, not mistyped."""
-        address = self._settings.sidecar
-        assert address is not None
-        storage = self.runtime.storage
-        if any(self.ranks.gather(_ENTERING, lambda: holds_snapshots_of(address, storage.show()), bool)):
-            self.ranks.agree(_ENTERING, lambda: self.runtime.run(wait_until_writable(storage)))
 
     def note_trained_on_entry(self, state: Mapping[Any, Any]) -> None:
         """Collective. Makes `trainable_only` save what is trainable at the start, even if it is frozen later."""
@@ -169,55 +146,27 @@ class Job:
     @record_function("streamckpt.resume")
     def resume(self, state: Mapping[Any, Any], step: ChosenStep, options: RestoreOptions) -> RestoreOutcome | None:
         """Collective. Restores `step`, or else the newest snapshot or checkpoint that loads. None if there is none."""
-        call = f"resume(step={step})"
-        self.ranks.agree(call, self.uploads.settle)
-        self.ranks.agree(call, self._history.before_resuming)
-        self._inherited_prune.call_off()  # This resume may leave its branch.
-        restart = Restart(self.runtime, self.ranks, call, self._backends, self._token, self._warn_once)
-        from_snapshot = None if step is not None else restart.from_snapshot(state, options)
-        if from_snapshot is not None:
-            self._go_on_from_snapshot(call, restart, from_snapshot)
-            return from_snapshot.outcome
-
-        outcome, damaged_steps = restart.from_storage(state, step, options)
+        takeover = Takeover(
+            settings=self._settings,
+            ranks=self.ranks,
+            runtime=self.runtime,
+            backends=self._backends,
+            history=self._history,
+            backlog=self.backlog,
+            snapshotter=self._snapshotter,
+            uploads=self.uploads,
+            inherited_prune=self._inherited_prune,
+            token=self._token,
+            warn_once=self._warn_once,
+            follow_upload=self._follow_inherited,
+        )
+        outcome = takeover.resume(state, step, options)
         self._has_tried_resuming = True
-        if outcome is not None:
-            trusted = not damaged_steps and self._restored_everything(outcome, options)
-            self._history.resumed_from(outcome.head, trusted=trusted, damaged_steps=damaged_steps)
-            self._snapshotter.note_restored(outcome.stored)
-            self._snapshotter.inheritance.give_up_restored()
-            self.backlog.start_from(outcome.head.attempt.step)
-            if self.ranks.rank == 0:
-                warn_of_diverged_resume(self.runtime, outcome.head)
         return outcome
 
-    def _restored_everything(self, outcome: RestoreOutcome, options: RestoreOptions) -> bool:
-        """Whether the restore has read, and so checked, all that a save by this job could refer to."""
-        if options.only or options.exclude.patterns != self._settings.capture.exclude.patterns:
-            return False
-        return not outcome.unexpected and outcome.head.world_size == self.ranks.size
-
-    def _go_on_from_snapshot(self, call: str, restart: Restart, resumed: FromSnapshot) -> None:
-        """Collective. Takes over the dead job's line, and sees to it that the line gets into storage."""
-        head = resumed.outcome.head
-        upload = resumed.continued.upload
-        self._history.resumed_from_snapshot(resumed.continued, resumed.parent)
-        self._snapshotter.note_restored(resumed.outcome.stored)
-        self._snapshotter.inheritance.begin(resumed.held, upload)
-        stored_step = 0 if resumed.parent is None else resumed.parent.attempt.step
-        self.backlog.start_from(stored_step, [] if resumed.is_stored else head.stands_in_for)
-
-        def take_over_upload() -> None:
-            if upload is not None:
-                budget = ThreadBudget(self.runtime, self.stager, threads_beside_training=1)
-                work = self._inherited_prune.after(restart.follow(upload))
-                self.uploads.inherit(self._follow(upload.attempt, work, budget, StagingWaits(), time.perf_counter()))
-                return
-            self._backends.snapshots.continue_with(None)
-            if not resumed.is_stored:
-                self.backlog.owe(head.attempt.step)
-
-        self.ranks.agree(call, take_over_upload)  # So no rank goes on before all sidecars have their orders.
+    def _follow_inherited(self, attempt: Attempt, work: SaveWork) -> PendingSave:
+        budget = ThreadBudget(self.runtime, self.stager, threads_beside_training=1)
+        return self._follow(attempt, work, budget, StagingWaits(), time.perf_counter())
 
     # Getting ready.
 

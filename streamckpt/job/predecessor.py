@@ -10,7 +10,7 @@ from streamckpt.base.errors import CheckpointTimeoutError, warn
 from streamckpt.base.text import name_ranks
 from streamckpt.format.records import Attempt
 from streamckpt.job.backends import SaveBackend
-from streamckpt.sidecar.protocol import RankStatus
+from streamckpt.sidecar.statuses import RankStatus
 from streamckpt.state.collective.ranks import Ranks
 
 log = logging.getLogger("streamckpt")

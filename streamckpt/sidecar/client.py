@@ -32,6 +32,7 @@ from streamckpt.sidecar import protocol
 from streamckpt.sidecar.framing import PATIENCE, Received
 from streamckpt.sidecar.launch import DAEMON_VARIABLE, SidecarAddress, reach
 from streamckpt.sidecar.link import LinkLostError, SidecarLink
+from streamckpt.sidecar.statuses import RankStatus
 from streamckpt.sidecar.storage_access import StorageAccess, access_to, environment_checksums
 
 T = TypeVar("T")
@@ -301,14 +302,14 @@ class SidecarClient:
 
     # Restarting.
 
-    def other_jobs(self) -> list[protocol.RankStatus] | None:
+    def other_jobs(self) -> list[RankStatus] | None:
         """The ranks of other jobs on this run that the sidecar serves, or has outlived. None if it does not answer."""
         statuses = self.ranks_on_run()
         if statuses is None:
             return None
         return [status for status in statuses if status.token != self._token]
 
-    def ranks_on_run(self) -> list[protocol.RankStatus] | None:
+    def ranks_on_run(self) -> list[RankStatus] | None:
         """The same as `other_jobs`, with this job's own ranks."""
         if self._link is None or self._link.lost or self._access is None:
             self.refresh()

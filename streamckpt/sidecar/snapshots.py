@@ -15,6 +15,7 @@ from streamckpt.sidecar import protocol
 from streamckpt.sidecar.client import SidecarClient
 from streamckpt.sidecar.framing import PATIENCE
 from streamckpt.sidecar.launch import SidecarAddress, connect
+from streamckpt.sidecar.statuses import RankStatus
 
 # The sidecar reads or frees whole arenas before it answers. On top of the usual patience, it may be this slow.
 _LEAST_BYTES_PER_SECOND = 50e6
@@ -44,7 +45,7 @@ class SnapshotClient:
         self._token = token
         self._work_seconds = 0.0  # What the sidecar may need for all that it holds of earlier jobs.
 
-    def inventory(self) -> list[protocol.RankStatus]:
+    def inventory(self) -> list[RankStatus]:
         """The ranks of other jobs on this run that the sidecar knows."""
         return [status for status in self._ranks_on_run() if status.token != self._token]
 
@@ -55,7 +56,7 @@ class SnapshotClient:
         own_ranks = sum(status.token == self._token and status.attached for status in statuses)
         return held_bytes // max(own_ranks, 1)
 
-    def _ranks_on_run(self) -> list[protocol.RankStatus]:
+    def _ranks_on_run(self) -> list[RankStatus]:
         if self._client is None:
             return []
         statuses = self._client.ranks_on_run() or []

@@ -15,8 +15,8 @@ from streamckpt.engine.run.claims import newest_claim
 from streamckpt.engine.run.listing import list_run
 from streamckpt.engine.snapshots.record import SnapshotHead
 from streamckpt.format.records import Attempt, Claim, MetaHead, SnapshotId
-from streamckpt.sidecar.protocol import RankStatus
 from streamckpt.sidecar.snapshots import SnapshotClient
+from streamckpt.sidecar.statuses import RankStatus
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.storage import Storage
 
