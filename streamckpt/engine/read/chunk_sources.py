@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Protocol
 
@@ -11,24 +11,21 @@ from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointErr
 from streamckpt.base.text import list_some
 from streamckpt.engine.host.arena import Descriptor
 from streamckpt.engine.read.chunks import decode_from_range
-from streamckpt.engine.read.ranges import ChunkRange, PieceRead, PlannedChunk
+from streamckpt.engine.read.ranges import ChunkRange, PieceRead, hand_out
+from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes
 from streamckpt.format.names import show_path
 from streamckpt.storage import Block, Storage
 
 _INCREMENTAL_ADVICE = "An incremental checkpoint needs the rest of its run. Take one out with `streamckpt copy`."
 
-# Takes a chunk and its raw bytes, which are valid only during the call.
-TakeChunk = Callable[[PlannedChunk, Bytes], None]
-
 
 class ChunkSource(Protocol):
     """A place that may hold some chunks of a checkpoint."""
 
-    async def deliver(self, wanted: ChunkRange, pool: Executor, take: TakeChunk) -> ChunkRange:
-        """Calls `take`, on `pool`, with each chunk that it has and whose checksum matches. Returns the others."""
+    async def deliver(self, wanted: ChunkRange, pool: Executor, receive: Receiver) -> ChunkRange:
+        """Hands out, on `pool`, each chunk that it has and whose checksum matches. Returns the others."""
 
 
 class ArenaChunks:
@@ -39,14 +36,14 @@ class ArenaChunks:
         self._arenas = arenas
         self.delivered_bytes = 0
 
-    async def deliver(self, wanted: ChunkRange, pool: Executor, take: TakeChunk) -> ChunkRange:
+    async def deliver(self, wanted: ChunkRange, pool: Executor, receive: Receiver) -> ChunkRange:
         if wanted.rank not in self._arenas:
             return wanted
-        missed = await asyncio.get_running_loop().run_in_executor(pool, self._copy_chunks, wanted, take)
+        missed = await asyncio.get_running_loop().run_in_executor(pool, self._copy_chunks, wanted, receive)
         self.delivered_bytes += wanted.raw_bytes - missed.raw_bytes
         return missed
 
-    def _copy_chunks(self, wanted: ChunkRange, take: TakeChunk) -> ChunkRange:
+    def _copy_chunks(self, wanted: ChunkRange, receive: Receiver) -> ChunkRange:
         missed = []
         for planned in wanted.chunks:
             # The chunk is copied before it is checked, since the arena may change at any moment. An arena begins with
@@ -54,7 +51,7 @@ class ArenaChunks:
             raw = chunk_codec.scratch(planned.chunk.size)
             was_read = self._arenas[wanted.rank].read_into(raw, planned.start)
             if was_read and chunk_codec.checksum(raw) == planned.chunk.checksum:
-                take(planned, raw)
+                hand_out(planned, raw, receive)
             else:
                 missed.append(planned)
         return wanted._replace(chunks=missed)
@@ -66,24 +63,26 @@ class StoredChunks:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    async def deliver(self, wanted: ChunkRange, pool: Executor, take: TakeChunk) -> ChunkRange:
+    async def deliver(self, wanted: ChunkRange, pool: Executor, receive: Receiver) -> ChunkRange:
         first = wanted.chunks[0]
         last = wanted.chunks[-1]
         try:
             data = await self._storage.read_block(wanted.key, first.chunk.offset, last.chunk.offset + last.chunk.stored)
         except CheckpointNotFoundError:
             raise damaged_file_error(self._storage, wanted.key, first.reads, "the file is missing") from None
-        await asyncio.get_running_loop().run_in_executor(pool, self._decode_chunks, wanted, data, take)
+        await asyncio.get_running_loop().run_in_executor(pool, unpack_range, self._storage, wanted, data, receive)
         return wanted._replace(chunks=[])
 
-    def _decode_chunks(self, wanted: ChunkRange, data: Block, take: TakeChunk) -> None:
-        data_offset = wanted.chunks[0].chunk.offset
-        for planned in wanted.chunks:
-            try:
-                take(planned, decode_from_range(data, data_offset, planned.chunk))
-            except CorruptCheckpointError as error:
-                reason = f"in the chunk at byte {planned.chunk.offset}, {error.reason}"
-                raise damaged_file_error(self._storage, wanted.key, planned.reads, reason) from None
+
+def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Receiver) -> None:
+    """Decodes, checks and hands out the chunks of a range. `data` is their file from the first chunk on."""
+    data_offset = wanted.chunks[0].chunk.offset
+    for planned in wanted.chunks:
+        try:
+            hand_out(planned, decode_from_range(data, data_offset, planned.chunk), receive)
+        except CorruptCheckpointError as error:
+            reason = f"in the chunk at byte {planned.chunk.offset}, {error.reason}"
+            raise damaged_file_error(storage, wanted.key, planned.reads, reason) from None
 
 
 def damaged_file_error(storage: Storage, key: str, reads: Iterable[PieceRead], reason: str) -> CorruptCheckpointError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import Executor
 
@@ -14,7 +13,7 @@ from streamckpt.base.progress import SILENT, Progress
 from streamckpt.engine.host.runtime import map_concurrently
 from streamckpt.engine.read.chunk_sources import ChunkSource, StoredChunks, damaged_file_error
 from streamckpt.engine.read.chunks import is_file_complete
-from streamckpt.engine.read.ranges import ChunkRange, ReceiptIndex, hand_out, split_by_writer
+from streamckpt.engine.read.ranges import ChunkRange, ReceiptIndex, split_by_writer
 from streamckpt.engine.read.requests import ReadRequest, Receiver
 from streamckpt.engine.run.commits import was_removed
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE, META, join_key, naming_file, read_meta, read_receipt
@@ -115,13 +114,12 @@ class CheckpointReader:
         A chunk comes from the first of the `nearer` sources that has it, or else from storage.
         """
         chain = [*nearer, *self._own_sources()]
-        take = functools.partial(hand_out, receive=receive)
 
         async def read_range(wanted: ChunkRange) -> None:
             remaining = wanted
             for source in chain:
                 if remaining.chunks:
-                    remaining = await source.deliver(remaining, pool, take)
+                    remaining = await source.deliver(remaining, pool, receive)
             progress.advance(wanted.raw_bytes)
 
         async with self.telling_removal_from_damage():

@@ -12,9 +12,10 @@ from streamckpt.engine.commit.coordinator import head_of
 from streamckpt.engine.commit.merge_receipts import ReceiptMerger
 from streamckpt.engine.commit.task import CommitTask
 from streamckpt.engine.host.arena import Descriptor
-from streamckpt.engine.read.chunk_sources import ChunkSource, TakeChunk
-from streamckpt.engine.read.ranges import ChunkRange
+from streamckpt.engine.read.chunk_sources import ChunkSource
+from streamckpt.engine.read.ranges import ChunkRange, hand_out
 from streamckpt.engine.read.reader import CheckpointReader
+from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.snapshots.sealing import changed_part_error
 from streamckpt.format.codec.chunk_codec import checksum, scratch
 from streamckpt.format.envelope import parse
@@ -75,17 +76,17 @@ class _LentChunks:
     def __init__(self, arenas: Mapping[int, LentArena]) -> None:
         self._arenas = arenas
 
-    async def deliver(self, wanted: ChunkRange, pool: Executor, take: TakeChunk) -> ChunkRange:
+    async def deliver(self, wanted: ChunkRange, pool: Executor, receive: Receiver) -> ChunkRange:
         if wanted.rank not in self._arenas:
             raise CheckpointNotFoundError(f"The part of rank {wanted.rank} is on another node.")
-        await asyncio.get_running_loop().run_in_executor(pool, self._copy_chunks, wanted, take)
+        await asyncio.get_running_loop().run_in_executor(pool, self._copy_chunks, wanted, receive)
         return wanted._replace(chunks=[])
 
-    def _copy_chunks(self, wanted: ChunkRange, take: TakeChunk) -> None:
+    def _copy_chunks(self, wanted: ChunkRange, receive: Receiver) -> None:
         """The checksums were compared just now. Only a trainer that had hung could have changed a chunk since."""
         descriptor, generation = self._arenas[wanted.rank]
         for planned in wanted.chunks:
             raw = scratch(planned.chunk.size)  # Mapping the arena would cost more than this copy does.
             if not descriptor.read_into(raw, planned.start) or descriptor.generation != generation:
                 raise changed_part_error(wanted.rank)
-            take(planned, raw)
+            hand_out(planned, raw, receive)
