@@ -1,8 +1,9 @@
 """Each way to save, behind the same few methods. A save is over when its files are synced."""
 
 import concurrent.futures
-import functools
+import importlib
 import os
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -14,79 +15,99 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import streamckpt
+from bench import earlier
 from bench.tensors import dicts_of, tensors_of
 from streamckpt.sidecar import launch
 from tests.support import sidecars
 
+_MOST_DCP_THREADS = 4
+
 
 def _sync(folder):
-    if "://" not in folder:
-        for path in (*Path(folder).rglob("*"), folder):
-            os.fsync(descriptor := os.open(path, os.O_RDONLY))
-            os.close(descriptor)
+    if "://" in folder:
+        return
+    for path in [*Path(folder).rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
 
 
 class Contender:
-    in_background = True
+    """A way to save `state` under `url`. A subclass adds `start(step)`, which begins a save, and `load(step, state)`.
+
+    `options` reach the storage through its capped link, if it has one. Loads go round that.
+    """
+
+    needs_earlier_saves = False
 
     def __init__(self, url, options, state, trainable_only=False):
-        """`options` reach the storage through its capped link, if it has one. Loads go round that."""
-        self.url, self.options, self.state, self.trainable_only = url, options, state, trainable_only
+        self.url = url
+        self.options = options
+        self.state = state
+        self.trainable_only = trainable_only
         self._pending = concurrent.futures.Future()
 
     def folder(self, step):
         return f"{self.url}/step-{step:08d}"
 
     def done(self):
+        """Whether the latest save is durable."""
         return self._pending.done()
 
     def wait(self):
+        """Returns when the latest save is durable."""
         self._pending.result()
 
     def before_step(self):
-        pass
+        """Training calls this before each optimizer step."""
 
     def after_step(self):
-        pass
+        """Training calls this after each optimizer step."""
 
     def fence(self):
         """Returns when the state may be changed. On a GPU, the current stream may still have to wait."""
         self.before_step()
 
     def close(self):
-        pass
-
-    @staticmethod
-    def _put_back(state, dicts):
-        for name, value in state.items():
-            if isinstance(value, torch.optim.Optimizer):
-                value.load_state_dict(dicts[name])
+        """Ends its helper processes."""
 
 
 class Nothing(Contender):
-    """Saves nothing while four steps pass. What it seems to lose is the noise of the method."""
+    """The control, which saves nothing while four steps pass. What it seems to lose is the noise of the method."""
+
+    _steps_left = 0
 
     def start(self, step):
-        self._steps = iter(range(3))
+        self._steps_left = 4
+
+    def after_step(self):
+        self._steps_left -= 1
 
     def done(self):
-        return next(self._steps, None) is None
+        return self._steps_left <= 0
 
     def wait(self):
         pass
 
 
 class Ours(Contender):
-    def __init__(self, url, options, state, trainable_only=False, **settings):
+    """A `Checkpointer` of `library`, to which `settings` go."""
+
+    def __init__(self, url, options, state, trainable_only=False, library=streamckpt, daemon=False, **settings):
         super().__init__(url, options, state, trainable_only)
-        self._ckpt = streamckpt.Checkpointer(
+        self.needs_earlier_saves = settings.get("incremental", False)
+        self._library = library
+        self._has_sidecar = daemon
+        self._ckpt = library.Checkpointer(
             url,
             state,
             every="1h",
             storage_options=options,
             trainable_only=trainable_only,
-            **({"daemon": False} | settings),
-        ).__enter__()
+            daemon=daemon,
+            **settings,
+        )
+        self._ckpt.__enter__()
 
     def start(self, step):
         self._pending = self._ckpt.save(step)
@@ -104,24 +125,43 @@ class Ours(Contender):
         return self._pending.stats
 
     def load(self, step, state):
-        streamckpt.load(self.url, state, step)
+        self._library.load(self.url, state, step)
 
     def close(self):
         self._ckpt.__exit__(None, None, None)
-        if dist.get_rank() == 0 and sidecars.status(socket := launch.default_address().path):
-            sidecars.command("stop", "--socket", socket)
+        if self._has_sidecar and dist.get_rank() == 0:
+            socket = launch.default_address().path
+            if sidecars.status(socket):
+                sidecars.command("stop", "--socket", socket)
 
 
-class TorchSave(Contender):
-    in_background = False
+class Release(Ours):
+    """The first release in thread mode, from its checkout in `tree`. It replaces this process's streamckpt."""
+
+    def __init__(self, *arguments, tree):
+        library = earlier.import_from(tree)
+        if not importlib.import_module("streamckpt.format.planes").kernel:
+            raise RuntimeError("The first release has no kernel, and would be measured slower than it is.")
+        super().__init__(*arguments, library=library)
+
+
+class Blocking(Contender):
+    """A contender whose save is durable when `start` returns."""
+
+    def done(self):
+        return True
+
+    def wait(self):
+        pass
+
+
+class TorchSave(Blocking):
+    """`torch.save` into one file, which a load maps if it is local."""
 
     def start(self, step):
         with fsspec.open(f"{self.folder(step)}/state.pt", "wb", **self.options) as file:
             torch.save(dicts_of(self.state), file)
         _sync(self.folder(step))
-
-    def wait(self):
-        pass
 
     def load(self, step, state):
         path = f"{self.folder(step)}/state.pt"
@@ -130,11 +170,15 @@ class TorchSave(Contender):
                 dicts = torch.load(file, map_location="cpu")
         else:
             dicts = torch.load(path, map_location="cpu", mmap=True)
-        for live, saved in zip(tensors_of(state).values(), tensors_of({"": dicts}).values(), strict=True):
+        live_tensors = tensors_of(state).values()
+        saved_tensors = tensors_of({"": dicts}).values()
+        for live, saved in zip(live_tensors, saved_tensors, strict=True):
             live.copy_(saved)
 
 
-class Safetensors(TorchSave):
+class Safetensors(Blocking):
+    """One safetensors file, which a load reads in the order of its bytes."""
+
     def __init__(self, *arguments, **settings):
         import safetensors.torch
 
@@ -155,28 +199,29 @@ class Safetensors(TorchSave):
 
 
 class Dcp(Contender):
+    """`async_save` of `torch.distributed.checkpoint`.
+
+    Args:
+        zstd: Compress with its ZStandard extension.
+        tuned: Use a writer process, a reused stager in shared memory, and cached plans.
+        stage_in_background: With `tuned`, copy the state after the call has returned.
+        all_cores: Have a writer thread for each of this rank's cores.
+    """
+
     def __init__(self, *arguments, zstd=False, tuned=False, stage_in_background=False, all_cores=False):
         super().__init__(*arguments)
-        self._extensions, self._arguments, self._staging = [_extension.ZStandard()] * zstd, {}, None
-        self._all_cores = all_cores
-        if tuned:
-            cuda = torch.cuda.is_available()
-            stager = DefaultStager(StagingOptions(cuda, True, stage_in_background, cuda))
-            # torch 2.11 drops the stager's memory after each save, and then fails on DTensors. 2.13 keeps it.
-            stager._state_dict_stager.close = lambda: None
-            self._arguments = {
-                "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
-                "async_stager": stager,
-                "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
-            }
+        self._extensions = [_extension.ZStandard()] if zstd else []
+        self._tuning = _dcp_tuning(stage_in_background) if tuned else {}
+        self._staging = None
+        self._threads = 1
+        if all_cores:
+            cores = len(os.sched_getaffinity(0)) // dist.get_world_size()
+            self._threads = min(max(cores, 1), _MOST_DCP_THREADS)
 
     def start(self, step):
         kind = _fsspec_filesystem.FsspecWriter if self.options else dcp.FileSystemWriter
-        threads = len(os.sched_getaffinity(0)) // dist.get_world_size() if self._all_cores else 1
-        writer = kind(
-            self.folder(step), thread_count=min(max(threads, 1), 4), _extensions=self._extensions, **self.options
-        )
-        reply = dcp.async_save(dicts_of(self.state), storage_writer=writer, **self._arguments)
+        writer = kind(self.folder(step), thread_count=self._threads, _extensions=self._extensions, **self.options)
+        reply = dcp.async_save(dicts_of(self.state), storage_writer=writer, **self._tuning)
         self._pending = getattr(reply, "upload_completion", reply)
         self._staging = getattr(reply, "staging_completion", None)
 
@@ -185,53 +230,82 @@ class Dcp(Contender):
             self._staging.result()
 
     def load(self, step, state):
-        dcp.load(dicts := dicts_of(state), checkpoint_id=self.folder(step))
-        self._put_back(state, dicts)
+        dicts = dicts_of(state)
+        dcp.load(dicts, checkpoint_id=self.folder(step))
+        for name, value in state.items():
+            if isinstance(value, torch.optim.Optimizer):
+                value.load_state_dict(dicts[name])
 
     def close(self):
         _async_process_executor._CHECKPOINT_PROCESS = None  # Which ends it.
 
 
+def _dcp_tuning(stage_in_background):
+    """The arguments that make `async_save` the tuned one."""
+    cuda = torch.cuda.is_available()
+    options = StagingOptions(
+        use_pinned_memory=cuda,
+        use_shared_memory=True,
+        use_async_staging=stage_in_background,
+        use_non_blocking_copy=cuda,
+    )
+    stager = DefaultStager(options)
+    # torch 2.11 drops the stager's memory after each save, and then fails on DTensors. 2.13 keeps it.
+    stager._state_dict_stager.close = lambda: None
+    return {
+        "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
+        "async_stager": stager,
+        "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
+    }
+
+
 class TorchSnapshot(Contender):
+    """`async_take` of TorchSnapshot, whose files a thread of ours then syncs."""
+
     def __init__(self, *arguments):
         import torchsnapshot
 
         super().__init__(*arguments)
-        self._library, self._syncer = torchsnapshot, concurrent.futures.ThreadPoolExecutor(1)
+        self._library = torchsnapshot
+        self._syncer = concurrent.futures.ThreadPoolExecutor(1)
         self._written = None
 
     def start(self, step):
-        state = {"all": self._library.StateDict(tensors_of(self.state))}
-        self._written = self._syncer.submit(self._library.Snapshot.async_take(self.folder(step), state).wait)
-        self._pending = self._syncer.submit(lambda: (self._written.result(), _sync(self.folder(step))))
+        snapshot = self._library.Snapshot.async_take(self.folder(step), self._app_state(self.state))
+        self._written = self._syncer.submit(snapshot.wait)
+        self._pending = self._syncer.submit(self._sync_once_written, step)
 
     def before_step(self):
-        """Version 0.1.0 writes CPU tensors without copying them, so a step before it has done so tears the snapshot."""
+        """Waits for the write. Version 0.1.0 does not copy CPU tensors, so an earlier step would tear the snapshot."""
         if self._written and not torch.cuda.is_available():
             self._written.result()
 
     def load(self, step, state):
-        self._library.Snapshot(self.folder(step)).restore({"all": self._library.StateDict(tensors_of(state))})
+        self._library.Snapshot(self.folder(step)).restore(self._app_state(state))
+
+    def _app_state(self, state):
+        return {"all": self._library.StateDict(tensors_of(state))}
+
+    def _sync_once_written(self, step):
+        self._written.result()
+        _sync(self.folder(step))
 
 
-def _with(kind, **settings):
-    return functools.partial(kind, **settings)
-
-
+# Each takes the URL, the storage options and the state. `Release` is not here, since it needs its tree too.
 CONTENDERS = {
     "thread": Ours,
-    "sidecar": _with(Ours, daemon=True),
-    "sidecar, overlap all": _with(Ours, daemon=True, overlap="all"),
-    "thread, no compression": _with(Ours, compression="none"),
-    "thread, incremental": _with(Ours, incremental=True),
-    "thread, trainable only": _with(Ours, trainable_only=True),
+    "sidecar": partial(Ours, daemon=True),
+    "sidecar, overlap all": partial(Ours, daemon=True, overlap="all"),
+    "thread, no compression": partial(Ours, compression="none"),
+    "thread, incremental": partial(Ours, incremental=True),
+    "thread, trainable only": partial(Ours, trainable_only=True),
     "DCP default": Dcp,
-    "DCP tuned": _with(Dcp, tuned=True),
-    "DCP tuned further": _with(Dcp, tuned=True, stage_in_background=True, all_cores=True),
-    "DCP zstd": _with(Dcp, zstd=True),
+    "DCP tuned": partial(Dcp, tuned=True),
+    "DCP tuned further": partial(Dcp, tuned=True, stage_in_background=True, all_cores=True),
+    "DCP zstd": partial(Dcp, zstd=True),
     "TorchSnapshot": TorchSnapshot,
     "torch.save": TorchSave,
     "safetensors": Safetensors,
-    "safetensors, trainable only": _with(Safetensors, trainable_only=True),
+    "safetensors, trainable only": partial(Safetensors, trainable_only=True),
     "no save": Nothing,
 }

@@ -1,4 +1,4 @@
-"""One contender's turn, in new processes: a job's first save and its later ones, each loaded back and compared."""
+"""One contender's turn, in new processes: a training loop with saves, then saves with no training, then loads."""
 
 import contextlib
 import os
@@ -13,139 +13,190 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from bench import limits
-from bench.contenders import CONTENDERS, Nothing
+from bench import cpu_time, limits, races, training_loop
+from bench.contenders import CONTENDERS, Nothing, Release
 from bench.tensors import local, tensors_of
 from bench.work import WORKS
 
-_QUIET_STEPS = 3  # Timed before a save, and again after it.
-
 
 class Trial(NamedTuple):
+    """All that a rank needs to run a turn.
+
+    Attributes:
+        work: The name of the state, in `WORKS`.
+        contender: The contender's name.
+        effort: How many saves and loads it makes.
+        url: Where it saves.
+        options: The storage options that lead through the capped link, or none for the disk.
+        cache: The folder of the trained states.
+        release_tree: The folder in which the first release is checked out.
+        device: "cpu" or "cuda".
+    """
+
     work: str
     contender: str
-    beside_training: int  # How many saves have training beside them,
-    idle: int  # and how many more are waited for at once.
+    effort: races.Effort
     url: str
     options: dict
     cache: str
+    release_tree: str
     device: str
 
 
+def run(trial):
+    """Runs this rank's part of a turn, and returns the samples of each measure."""
+    os.environ.update(LOCAL_WORLD_SIZE=str(dist.get_world_size()), MASTER_ADDR="127.0.0.1")
+    if trial.device == "cuda":
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    work = WORKS[trial.work](trial.cache, trial.device)
+    if trial.contender == races.LIMITS:
+        return limits.measure(tensors_of(work.state), trial.url, trial.options)
+    if trial.contender == races.RELEASE:
+        contender = Release(trial.url, trial.options, work.state, tree=trial.release_tree)
+    else:
+        contender = CONTENDERS[trial.contender](trial.url, trial.options, work.state)
+    with contextlib.closing(contender):
+        return Turn(trial, work, contender).run()
+
+
+class Turn:
+    """A contender's saves and loads, and their samples. Those of the job's first save have names of their own."""
+
+    def __init__(self, trial, work, contender):
+        self._trial = trial
+        self._work = work
+        self._contender = contender
+        self._load_target = work.into or work.state
+        self._raw_bytes = sum(tensor.nbytes for tensor in tensors_of(work.state).values())
+        self._files, _ = fsspec.url_to_fs(trial.url, use_listings_cache=False)
+        self._writes_files = not isinstance(contender, Nothing)
+        self._samples = defaultdict(list, bytes=[self._raw_bytes])
+        self._number = 0  # Of the latest save.
+
+    def run(self):
+        """Returns the samples. The loop's last save and the last idle one are loaded back and compared."""
+        effort = self._trial.effort
+        if effort.loop_saves:
+            expected = self._train_and_save(effort.loop_saves)
+        if effort.loop_saves and effort.idle_saves:
+            self._load_back(expected, cold=True)
+        for _ in range(effort.idle_saves):
+            expected = self._save_while_idle()
+        if self._writes_files:
+            for _ in range(effort.loads):
+                self._load_back(expected, cold=True)
+            if not self._trial.options:
+                self._load_back(expected, cold=False)
+        return dict(self._samples)
+
+    def _train_and_save(self, saves):
+        """Trains one loop, with the job's first save and `saves` more. Returns the digests at the last one's call."""
+        with _timed(self._samples["first step"]):
+            self._work.step(self._contender)
+        stretches = []
+        quiet_steps = []
+        for index in range(1 + saves):
+            if index == saves:
+                expected = self._digests()
+            self._number += 1
+            self._line_up()
+            stretch = training_loop.train_beside_save(self._work.step, self._contender, self._number)
+            stretches.append(stretch)
+            self._samples_of_save("blocks").append(stretch.blocks)
+            self._finish_save()
+            quiet_steps += training_loop.train_quietly(self._work.step, self._contender)
+        first = training_loop.cost_of_a_save(stretches[:1], quiet_steps)
+        later = training_loop.cost_of_a_save(stretches[1:], quiet_steps)
+        self._samples["step"].append(statistics.mean(quiet_steps))
+        self._samples["first lost"].append(first["lost"])
+        self._samples["lost"].append(later["lost"])
+        if self._trial.device == "cpu":  # With a GPU, other threads do the backward pass.
+            self._samples["stalled"].append(later["stalled"])
+            self._samples["save cpu"].append(later["save cpu"])
+        return expected
+
+    def _save_while_idle(self):
+        """Makes a save and waits for it at once. Returns the digests at its call."""
+        if self._work.step:
+            self._work.step(self._contender)
+        expected = self._digests()
+        self._number += 1
+        with cpu_time.counted(self._samples_of_save("idle save cpu")):
+            self._line_up()
+            with _timed(self._samples_of_save("durable")):
+                with _timed(self._samples_of_save("blocks")):
+                    self._contender.start(self._number)
+                self._contender.wait()
+        dist.barrier()
+        self._finish_save()
+        return expected
+
+    def _finish_save(self):
+        """Notes the latest save's size, and deletes the save before it. No clock runs meanwhile."""
+        if not self._writes_files:
+            return
+        stored_bytes = self._files.du(self._contender.folder(self._number))
+        self._samples_of_save("size").append(stored_bytes / self._raw_bytes)
+        if self._number > 1 and dist.get_rank() == 0 and not self._contender.needs_earlier_saves:
+            self._files.rm(self._contender.folder(self._number - 1), recursive=True)
+            os.sync()
+
+    def _load_back(self, expected, cold):
+        """Loads the latest save into zeroed tensors, and compares. `cold` first drops it from the page cache."""
+        tensors = [local(tensor) for tensor in self._loaded_tensors().values()]
+        for tensor in tensors:
+            tensor.zero_()
+        if cold:
+            limits.forget(self._trial.url)
+        seconds = []
+        cpu_seconds = []
+        with cpu_time.counted(cpu_seconds):
+            read_before = _bytes_read()
+            self._line_up()
+            with _timed(seconds):
+                self._contender.load(self._number, self._load_target)
+                self._line_up()
+            read = _bytes_read() - read_before
+        if self._digests() != expected:
+            raise AssertionError(f"{self._trial.contender} did not give back the state as it was at the call")
+        if self._trial.options:  # A load from S3 goes round the capped link, so its time says nothing.
+            return
+        if not cold:
+            self._samples["warm load"] += seconds
+            return
+        self._samples["load"] += seconds
+        self._samples["load cpu"] += cpu_seconds
+        if self._trial.work == "reshard":  # No contender there maps its files, so `read` has all bytes.
+            self._samples["read over needed"].append(read / sum(tensor.nbytes for tensor in tensors))
+
+    def _samples_of_save(self, measure):
+        if self._number == 1:
+            return self._samples[f"first {measure}"]
+        return self._samples[measure]
+
+    def _loaded_tensors(self):
+        return tensors_of(self._load_target, self._contender.trainable_only)
+
+    def _digests(self):
+        return {name: _digest(local(tensor)) for name, tensor in self._loaded_tensors().items()}
+
+    def _line_up(self):
+        if self._trial.device == "cuda":
+            torch.cuda.synchronize()
+        dist.barrier()
+
+
 @contextlib.contextmanager
-def _clock(samples):
+def _timed(samples):
     began = time.perf_counter()
     yield
     samples.append(time.perf_counter() - began)
 
 
-def _digests(tensors):
-    return {
-        name: xxhash.xxh3_128_hexdigest(local(tensor).reshape(-1).view(torch.uint8).cpu().numpy())
-        for name, tensor in tensors.items()
-    }
+def _digest(tensor):
+    data = tensor.reshape(-1).view(torch.uint8).cpu().numpy()
+    return xxhash.xxh3_128_hexdigest(data)
 
 
-def _line_up(device):
-    if device == "cuda":
-        torch.cuda.synchronize()
-    dist.barrier()
-
-
-def _train_beside(contender, work, number, line_up, found):
-    """From the call to the end of the step in which the save became durable, less what those steps take with no save.
-
-    The speed of a shared machine drifts. So `stalled` leaves it out: it is the time in the call, plus the time in which
-    the training thread was not running. It misses what the steps lose to a busy memory bus.
-    """
-    quiet, steps, over = [], 0, False
-
-    def train_quietly():
-        for _ in range(_QUIET_STEPS):
-            with _clock(quiet):
-                work.step(contender)
-
-    train_quietly()
-    expected = line_up()
-    began = time.perf_counter()
-    with _clock(found["blocks"]):
-        contender.start(number)
-    working = time.thread_time()
-    while not over:
-        work.step(contender)
-        steps += 1
-        over = not contender.in_background or contender.done()
-    seconds, working = time.perf_counter() - began, time.thread_time() - working
-    contender.wait()
-    train_quietly()
-    found["lost"].append(seconds - steps * statistics.mean(quiet))
-    found["step"].append(statistics.mean(quiet))
-    if work.state["optim"].param_groups[0]["params"][0].is_cpu:  # With a GPU, other threads do the backward pass.
-        found["stalled"].append(seconds - working)
-    return expected
-
-
-def _wait_for(contender, work, number, line_up, found):
-    expected = line_up()
-    with _clock(found["durable"]):
-        with _clock(found["blocks"]):
-            contender.start(number)
-        contender.wait()
-    dist.barrier()
-    return expected
-
-
-def _load_back(contender, trial, target, number, expected, found, measure):
-    tensors = tensors_of(target, contender.trainable_only)
-    for tensor in tensors.values():
-        local(tensor).zero_()
-    if measure == "load":
-        limits.forget(trial.url)
-    _line_up(trial.device)
-    before = psutil.Process().io_counters().read_chars
-    with _clock([] if trial.options else found[measure]):  # A load from S3 goes round the capped link.
-        contender.load(number, target)
-        _line_up(trial.device)
-    if trial.work == "reshard" and measure == "load":  # Neither contender there maps its files, so this sees all.
-        needed = sum(local(tensor).nbytes for tensor in tensors.values())
-        found["read over needed"].append((psutil.Process().io_counters().read_chars - before) / needed)
-    if _digests(tensors_of(target, contender.trainable_only)) != expected:
-        raise AssertionError(f"{trial.contender} did not give back the state as it was at the call")
-
-
-def run(trial):
-    """The samples of each measure. Those of the job's first save have names of their own."""
-    os.environ.update(LOCAL_WORLD_SIZE=str(dist.get_world_size()), MASTER_ADDR="127.0.0.1")
-    if trial.device == "cuda":
-        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-    work = WORKS[trial.work](trial.cache, trial.device)
-    if trial.contender == limits.NAME:
-        return limits.measure(tensors_of(work.state), trial.url, trial.options)
-    samples, target = defaultdict(list), work.into or work.state
-    raw_bytes = sum(tensor.nbytes for tensor in tensors_of(work.state).values())
-    files, _ = fsspec.url_to_fs(trial.url, use_listings_cache=False)
-    with contextlib.closing(CONTENDERS[trial.contender](trial.url, trial.options, work.state)) as contender:
-        for number in range(1, 1 + (saves := trial.beside_training + trial.idle)):
-            found = defaultdict(list)
-            if work.step:
-                with _clock(samples["first step"] if number == 1 and trial.beside_training else []):
-                    work.step(contender)
-
-            def line_up():
-                expected = _digests(tensors_of(target, contender.trainable_only))
-                _line_up(trial.device)
-                return expected
-
-            measure = _train_beside if number <= trial.beside_training else _wait_for
-            expected = measure(contender, work, number, line_up, found)
-            if not isinstance(contender, Nothing):
-                found["size"].append(files.du(contender.folder(number)) / raw_bytes)
-                for load in ["load", "warm load"][: 1 + (number == saves and not trial.options)]:
-                    _load_back(contender, trial, target, number, expected, found, load)
-                if dist.get_rank() == 0 and "incremental" not in trial.contender:
-                    files.rm(contender.folder(number), recursive=True)
-                    os.sync()
-            for name, values in found.items():
-                first = number == 1 and name in ("blocks", "lost", "stalled", "durable", "size")
-                samples[f"first {name}" if first else name] += values
-    return dict(samples)
+def _bytes_read():
+    return psutil.Process().io_counters().read_chars
