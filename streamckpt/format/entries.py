@@ -6,6 +6,7 @@ data files, and a plain value is in meta.json or in the receipts.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -164,7 +165,11 @@ class Catalog(Struct, frozen=True, weakref=True):
 
     def holds(self, entry: Entry, rank: int) -> bool:
         """Whether `rank` holds the entry."""
-        return any(start <= rank < stop for start, stop in self.rank_sets[entry.ranks])
+        return _is_among(rank, self.rank_sets[entry.ranks])
+
+    def rank_sets_with(self, rank: int) -> set[int]:
+        """The indices of the rank sets that `rank` is in. It holds the entries whose `ranks` is one of those."""
+        return {index for index, ranks in enumerate(self.rank_sets) if _is_among(rank, ranks)}
 
     def first_holder(self, entry: Entry) -> int:
         """The lowest rank that holds the entry."""
@@ -199,7 +204,7 @@ class Catalog(Struct, frozen=True, weakref=True):
         for entry in self.entries:
             if not 0 < len(entry.path) <= MAX_PATH_COMPONENTS or entry.ranks >= len(self.rank_sets):
                 raise CorruptCheckpointError("an entry is malformed")
-            if isinstance(entry, Tensor | Slot) and not _is_possible_tensor(entry.dtype, entry.shape):
+            if isinstance(entry, (Tensor, Slot)) and not _is_possible_tensor(entry.dtype, entry.shape):
                 raise CorruptCheckpointError(f"{show_path(entry.path)} has an impossible dtype or shape")
             if not isinstance(entry, Tensor):
                 continue
@@ -220,6 +225,10 @@ class Catalog(Struct, frozen=True, weakref=True):
         check_coverage(entry, shards)
 
 
+def _is_among(rank: int, ranks: RankSet) -> bool:
+    return any(start <= rank < stop for start, stop in ranks)
+
+
 def _invalid_sharding(entry: Tensor) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"{show_path(entry.path)} has no valid sharding")
 
@@ -235,6 +244,7 @@ def _is_valid_rank_set(ranks: RankSet, world_size: int) -> bool:
     return strictly_ascending and edges[-1] <= world_size
 
 
+@functools.lru_cache(maxsize=1024)  # Many tensors have the same dtype and shape.
 def _is_possible_tensor(dtype: str, shape: Shape) -> bool:
     """Whether the dtype is known, and the shape is within the format's limits."""
     if dtype not in ITEM_SIZE or len(shape) > MAX_DIMS:

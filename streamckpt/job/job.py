@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch.profiler import record_function
 
 from streamckpt.base.checks import ChosenStep
+from streamckpt.base.collector import garbage_collector_paused
 from streamckpt.base.errors import WarnOnce
 from streamckpt.base.text import first_line, printable
 from streamckpt.format.records import Attempt
@@ -43,18 +42,6 @@ from streamckpt.state.values import randomness
 
 _ENTERING = "entering"  # The `call` of the collectives that open a job.
 _NOTICEABLE_SECONDS = 0.05  # A longer wait for the previous save gets a warning.
-
-
-@contextlib.contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector. A save's thousands of short-lived objects would set it off while training waits."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Moment(NamedTuple):
@@ -261,7 +248,7 @@ class Job:
             )
         if vote.staging or vote.torn or vote.lacks_slot or vote.lacks_sidecar:
             return False
-        with record_function("streamckpt.snapshot"), _garbage_collector_paused():
+        with record_function("streamckpt.snapshot"), garbage_collector_paused():
             prepared = self._make_ready(f"the snapshot of step {moment.step}", moment, is_save=False)
             attempt = self._history.begin(moment.step)
             snapshot = self._snapshotter.new_snapshot(prepared.state, prepared.metrics, attempt.save, is_save=False)
@@ -280,7 +267,7 @@ class Job:
         called_at = time.perf_counter()
         is_early = last or self.uploads.is_inherited
         try:
-            with _garbage_collector_paused():
+            with garbage_collector_paused():
                 prepared = self._make_ready(f"save(step={moment.step})", moment, is_save=True)
                 pending = self._start_save(moment.step, prepared, called_at)
                 self.uploads.begin(pending, moment.metrics)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -92,7 +94,7 @@ class _JoinedEntries:
         return is_selected or bool(selected_keys)
 
     def _add_children(
-        self, path: EntryPath, children: dict[str, SavedNode], holders: AllowedHolders
+        self, path: EntryPath, children: Mapping[str, SavedNode], holders: AllowedHolders
     ) -> tuple[str, ...]:
         """Returns the keys of those that are selected."""
         return tuple(key for key, child in children.items() if self.add((*path, key), child, holders))

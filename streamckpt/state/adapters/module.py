@@ -13,9 +13,11 @@ from torch import nn
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.entries import Role
 from streamckpt.format.names import EntryPath, decode_key, encode_key, starts_with
+from streamckpt.state.adapters.idle_load import is_load_idle
 from streamckpt.state.adapters.module_tree import ModuleTree
 from streamckpt.state.adapters.origins import find_origins
 from streamckpt.state.compat import torch_private
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.shards import EVERYWHERE, PlacedTensor, has_inner_entries, is_dense, placed_shards
 from streamckpt.state.values import module_metadata
@@ -60,7 +62,10 @@ Describer = Callable[[nn.Module, Iterable[str]], PretrainedConfigs]
 
 def key_name(path: EntryPath) -> str:
     """The key that an unwrapped module's state dict has for `path`."""
-    return ".".join(map(decode_key, path))
+    key = ".".join(path)
+    if "#" in key:  # Only then can a component be encoded.
+        return ".".join(map(decode_key, path))
+    return key
 
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -101,7 +106,6 @@ class ModuleView:
         submodules: The module and all that are in it.
         items: What is saved, by path: parameters, buffers and extra state. A shard is a `PlacedTensor`.
         parameters: A (tensor, member) pair for each name of each parameter. The tensor is what an optimizer would hold.
-        roles: Whether each parameter is trainable or frozen, by path. That of an item in `origins` is its parameter's.
         origins: For each item that a hook has made from a parameter, as by renaming or splitting it, that one's path.
     """
 
@@ -123,11 +127,7 @@ class ModuleView:
         self._keys: dict[EntryPath, str] = {}  # The keys of the state dict, by path.
         self._placed: dict[int, PlacedTensor] = {}  # By the id of a parameter.
         self.read()
-        self.roles: dict[EntryPath, Role] = {
-            member.path: "trainable" if member.trainable else "frozen" for _, member in self.parameters
-        }
         self.origins = find_origins(self.tree, self.items, {member.path: tensor for tensor, member in self.parameters})
-        self.roles |= {path: self.roles[origin] for path, origin in self.origins.items()}
 
     # What a subclass overrides
 
@@ -151,9 +151,11 @@ class ModuleView:
         """Ends a restore, given the restored items by path.
 
         Most tensors hold their values already. The module's `load_state_dict` is called for the sake of hooks, extra
-        state, and a `state_dict()` that returns copies.
+        state, and a `state_dict()` that returns copies, unless the module has none of those.
         """
-        self.module.load_state_dict(self.state_dict_to_load(restored))
+        state_dict = self.state_dict_to_load(restored)
+        if not is_load_idle(self.module, state_dict):
+            self.module.load_state_dict(state_dict)
 
     # What a subclass calls
 
@@ -171,13 +173,21 @@ class ModuleView:
 
     # What a save or a restore asks
 
+    @functools.cached_property
+    def roles(self) -> dict[EntryPath, Role]:
+        """Whether each parameter is trainable or frozen, by path. That of an item in `origins` is its parameter's."""
+        roles: dict[EntryPath, Role] = {}
+        for _, member in self.parameters:
+            roles[member.path] = "trainable" if member.trainable else "frozen"
+        return roles | {path: roles[origin] for path, origin in self.origins.items()}
+
     def state_dict_to_load(self, restored: Mapping[EntryPath, Any], without: Container[EntryPath] = ()) -> Any:
         """The argument for `load_state_dict`. `restored` may have items that the module lacks."""
         state_dict: OrderedDict[str, Any] = OrderedDict()
         for path, key in self._keys.items():
             if path not in without:
-                is_restored = path in restored and not isinstance(restored[path], PlacedTensor)
-                state_dict[key] = restored[path] if is_restored else self._state_dict[key]
+                value = restored.get(path, self._state_dict[key])
+                state_dict[key] = self._state_dict[key] if isinstance(value, PlacedTensor) else value
         for path, value in restored.items():
             if path not in self._keys:
                 state_dict[self.key_of(path)] = value
@@ -263,6 +273,7 @@ class ModuleView:
                     continue
                 member = ParameterMember((*path, encode_key(name)), parameter.requires_grad)
                 self.parameters.append((parameter, member))
-                if torch_private.is_sharded_tensor(parameter):  # An optimizer holds its local shards in its place.
+                # An optimizer holds the local shards of a ShardedTensor in its place.
+                if type(parameter) not in ORDINARY_TYPES and torch_private.is_sharded_tensor(parameter):
                     for shard in placed_shards(parameter):
                         self.parameters.append((shard.tensor, member._replace(layout=shard.layout)))

@@ -111,14 +111,23 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def saved_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's own parameters and persistent buffers, which are what torch's load copies into."""
+    tensors: dict[str, torch.Tensor] = {name: each for name, each in module._parameters.items() if each is not None}
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors
+
+
 def load_hooks(module: nn.Module) -> list[Any]:
     """The hooks that run before and after the module's part of a `load_state_dict`."""
     return [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
 
 
-def load_method(cls: type[nn.Module]) -> Any:
+def load_method(owner: nn.Module | type[nn.Module]) -> Any:
     """The method that loads a module's own part of a state dict."""
-    return cls._load_from_state_dict
+    return owner._load_from_state_dict
 
 
 def has_torchs_version(cls: type[nn.Module]) -> bool:

@@ -26,6 +26,8 @@ class _Unfinished(NamedTuple):
 
 
 _unfinished: dict[int, _Unfinished] = {}  # By the id of the object.
+# The objects of each restore that is under way, under a token. Only a failure marks them one by one.
+_changing: dict[object, list[object]] = {}
 
 
 @contextlib.contextmanager
@@ -35,8 +37,24 @@ def changing(objects: list[object], selection: Hashable = None) -> Iterator[None
     `selection` is the restore's `only` and `exclude` patterns, or None if it restores everything. A restore with a
     selection clears only the marks of failed restores that had the same one. A restore of everything clears all.
     """
-    for each in objects:
-        _mark(each, selection)
+    token = object()
+    _changing[token] = objects
+    try:
+        with _saying_partly_restored():
+            yield
+    except BaseException:
+        for each in objects:
+            _mark(each, selection)
+        del _changing[token]  # If the marking itself is interrupted, the objects stay listed there.
+        raise
+    del _changing[token]
+    if _unfinished:
+        for each in objects:
+            _unmark(each, selection)
+
+
+@contextlib.contextmanager
+def _saying_partly_restored() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
@@ -44,13 +62,14 @@ def changing(objects: list[object], selection: Hashable = None) -> Iterator[None
         raise
     except Exception as error:
         raise CheckpointError(f"{type(error).__name__}: {error}", remedy=PARTLY_RESTORED) from error
-    for each in objects:
-        _unmark(each, selection)
 
 
 def refuse_half_restored(path: EntryPath, objects: Iterable[object]) -> None:
     """Raises if any of `objects`, which make up the entry at `path`, is half restored."""
-    if _unfinished and any(id(each) in _unfinished for each in objects):
+    if not _unfinished and not _changing:
+        return
+    changing_ids = {id(each) for restored in list(_changing.values()) for each in restored}
+    if any(id(each) in _unfinished or id(each) in changing_ids for each in objects):
         raise UsageError(
             f"{show_path(path)} was left partly restored by a load that failed, so it cannot be saved.",
             remedy="Restore it from a good checkpoint first: all of it, or with the same only= and exclude=.",

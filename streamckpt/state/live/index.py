@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from streamckpt.state.adapters.optimizer import (
 )
 from streamckpt.state.compat import torch_private
 from streamckpt.state.live.reader import StatefulReading, StateReader
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.values.container_types import items_of
 from streamckpt.state.values.containers import Parts, holds_live, is_stateful
@@ -48,10 +50,16 @@ class naming_entry:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, UnsupportedValueError | LayoutError) and error.path is None:
-            error.path = show_path(self._path[:_MAX_SHOWN_DEPTH])
-            error.reason = f"{error.path}: {error.reason.rstrip('.')}."
-            error.remedy = error.remedy or "Correct it, or leave it out with exclude=[...]."
+        if error is not None:
+            name_entry(error, self._path)
+
+
+def name_entry(error: BaseException, path: EntryPath) -> None:
+    """Does what `naming_entry` does to an error. It is for a handler where even that context costs too much."""
+    if isinstance(error, UnsupportedValueError | LayoutError) and error.path is None:
+        error.path = show_path(path[:_MAX_SHOWN_DEPTH])
+        error.reason = f"{error.path}: {error.reason.rstrip('.')}."
+        error.remedy = error.remedy or "Correct it, or leave it out with exclude=[...]."
 
 
 def check_state(state: object) -> None:
@@ -127,10 +135,6 @@ class StateIndex:
     """One reading of a state, for one save or restore. It lets an optimizer's state be stored by parameter name.
 
     Attributes:
-        parameters: The parameters of all modules, under each of their names, as (full path, tensor, member). The
-            member's own path is relative to its module.
-        members: The parameters that each tensor stands for, by the tensor's id. These have full paths, and the layouts
-            that the user has declared. A tied parameter comes only under its first name.
         has_modules: Whether there is any module in the state.
     """
 
@@ -150,16 +154,34 @@ class StateIndex:
         self._repetition = RepetitionCheck()
         self._stateful = list(self._find_stateful((), dict(state)))
 
-        self.parameters: list[tuple[EntryPath, torch.Tensor, ParameterMember]] = []
-        self.members: dict[int, list[ParameterMember]] = {}
-        self.has_modules = False
+        self._modules: list[tuple[EntryPath, ModuleView]] = []
         for path, value in self._stateful:
             with naming_entry(path):
-                for module in modules_in(value) or ():
-                    self.has_modules = True
-                    self._add_parameters(path, self.view(module))
+                self._modules += [(path, self.view(module)) for module in modules_in(value) or ()]
+        self.has_modules = bool(self._modules)
 
     # Modules and their parameters
+
+    def parameters(self) -> Iterator[tuple[EntryPath, torch.Tensor, ParameterMember]]:
+        """The parameters of all modules, under each of their names, as (full path, tensor, member).
+
+        The member's own path is relative to its module.
+        """
+        for prefix, view in self._modules:
+            for tensor, member in view.parameters:
+                yield prefix + member.path, tensor, member
+
+    @functools.cached_property
+    def members(self) -> dict[int, list[ParameterMember]]:
+        """The parameters that each tensor stands for, by the tensor's id.
+
+        These have full paths, and the layouts that the user has declared. A tied parameter comes only under its first
+        name, and one that several modules have keeps the name that the first gives it.
+        """
+        members: dict[int, list[ParameterMember]] = {}
+        for prefix, view in self._modules:
+            members = self._members_of(prefix, view) | members
+        return members
 
     def view(self, module: nn.Module) -> ModuleView:
         """The view of a module. Each module is read only once."""
@@ -177,13 +199,15 @@ class StateIndex:
         for optimizer in self._local_optimizers():
             states = getattr(optimizer, STATE, {})
             stepped.update(id(parameter) for parameter, state in states.items() if state)
-        return {path for path, tensor, member in self.parameters if member.trainable or id(tensor) in stepped}
+        return {path for path, tensor, member in self.parameters() if member.trainable or id(tensor) in stepped}
 
     def all_parameters(self) -> Iterator[torch.Tensor]:
         """The parameters of the modules, saved or not, and those of the optimizers. Many come more than once."""
-        for _, tensor, _ in self.parameters:
-            if not torch_private.is_sharded_tensor(tensor):  # Its local shards are listed too.
-                yield tensor
+        for _, view in self._modules:
+            for tensor, _ in view.parameters:
+                # The local shards of a ShardedTensor are listed too.
+                if type(tensor) in ORDINARY_TYPES or not torch_private.is_sharded_tensor(tensor):
+                    yield tensor
         for optimizer in self._local_optimizers():
             for group in getattr(optimizer, GROUPS, None) or ():
                 yield from group[PARAMS]
@@ -194,18 +218,26 @@ class StateIndex:
         """The layout that is declared for `path`, or else for the parameter `value` under another of its names."""
         if not self._layouts:
             return None
-        name = dotted(path)
-        self._unused_layouts.discard(name)
-        declared = self._layouts.get(name)
+        declared = self._declared_layout(path)
         if declared is not None:
             return declared
         members = self.members.get(id(value))
         return members[0].layout if members else None
 
+    def _declared_layout(self, path: EntryPath) -> Layout | None:
+        if not self._layouts:
+            return None
+        name = dotted(path)
+        self._unused_layouts.discard(name)
+        return self._layouts.get(name)
+
     def check_layouts_used(self) -> None:
-        """Raises if a layout is declared for a name that `layout` was never asked about."""
-        if self._unused_layouts:
-            names = list_some(sorted(map(printable, self._unused_layouts)))
+        """Raises if a layout is declared for a name that is no parameter's, and that `layout` was never asked about."""
+        unused = self._unused_layouts
+        if unused:
+            unused = unused - {dotted(path) for path, _, member in self.parameters() if not member.layout}
+        if unused:
+            names = list_some(sorted(map(printable, unused)))
             raise UsageError(
                 f"layouts names {names}, but this rank has no such tensor.",
                 remedy="Use full entry names without wrapper names, such as 'model.fc.weight'.",
@@ -260,7 +292,7 @@ class StateIndex:
 
         # Flat tensors hold the parameters in another order than the model's.
         model_order: dict[EntryPath, int] = {}
-        for path, _, _ in self.parameters:
+        for path, _, _ in self.parameters():
             model_order.setdefault(path, len(model_order))
 
         def by_group_and_model_order(pair: tuple[OptimizedTensor, ParameterMember | None]) -> tuple[int, float]:
@@ -282,6 +314,8 @@ class StateIndex:
         """The stateful objects in a container, at any depth, with their paths."""
         is_top_level = not path
         for key, item in (items_of(container) or {}).items():
+            if type(key) is str and type(item) in ORDINARY_TYPES:  # The commonest item, about which nothing can fail.
+                continue
             with naming_entry(path):
                 if is_top_level and self._path_of_key is not None:
                     item_path = self._path_of_key(key)
@@ -296,20 +330,19 @@ class StateIndex:
                     self._repetition.check(item)
                     yield from self._find_stateful(item_path, item)
 
-    def _add_parameters(self, prefix: EntryPath, view: ModuleView) -> None:
-        """Adds the parameters of the module at `prefix`. One that an earlier module has keeps that module's name."""
+    def _members_of(self, prefix: EntryPath, view: ModuleView) -> dict[int, list[ParameterMember]]:
+        """As `members`, for the one module at `prefix`."""
         members: dict[int, list[ParameterMember]] = {}
         for tensor, relative in view.parameters:
             path = (*prefix, *relative.path)
-            self.parameters.append((path, tensor, relative))
-            member = relative._replace(path=path, layout=relative.layout or self.layout(path))
+            member = relative._replace(path=path, layout=relative.layout or self._declared_layout(path))
             earlier = members.setdefault(id(tensor), [])
             if not earlier or _is_another_part(member, earlier):
                 earlier.append(member)
             elif member.layout is not None and earlier[0].layout is None:
                 # The user has declared the layout under the second name of a tied parameter.
                 earlier[0] = earlier[0]._replace(layout=member.layout)
-        self.members = members | self.members
+        return members
 
 
 def _is_another_part(member: ParameterMember, earlier: list[ParameterMember]) -> bool:

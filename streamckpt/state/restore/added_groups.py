@@ -53,7 +53,9 @@ def _added_groups(binding: Binding, view: OptimizerView, slots: list[SavedSlot])
         return []
     held = {id(parameter.tensor) for parameter in view.params}
     free = {
-        path: tensor for path, tensor, member in binding.index.parameters if id(tensor) not in held and not member.span
+        path: tensor
+        for path, tensor, member in binding.index.parameters()
+        if id(tensor) not in held and not member.span
     }
     by_number: dict[int, _Group] = {}
     for slot in sorted(later, key=lambda slot: slot.slot.position):

@@ -71,7 +71,8 @@ class ContainerBinder:
         keys = self._keys_to_take(is_separate_on_each_rank)
         for key in keys:
             live_item = self._live_items.get(key, ABSENT)
-            self._builders[key] = bind_entry((*path, key), self._node.children[key], live_item, context)
+            child = self._node.children[key]
+            self._builders[key] = bind_entry(child.share((*path, key)), child, live_item, context)
         drops_any = self._see_to_unsaved_items(keys)
         if not any(self._builders.values()) and not drops_any and not self._options.selects(path):
             return None

@@ -33,14 +33,14 @@ class LeafBinder:
         self, path: EntryPath, node: SavedNode, copy: SavedCopy, live: Any, context: BindContext
     ) -> Builder | None:
         """Binds `copy`, which was chosen among those of `node`."""
-        if self._is_shard_of_another_layout(path, node, copy):
+        if self._binding.change.has_other_shards and self._is_about_a_former_shard(path, node, copy):
             self._ledger.refuse_resizing(path)
             return None
         entry = copy.entry
         findings = self._ledger.findings
         if not self._options.selects(path) or not self._ledger.admit(path, copy):
             return None
-        if isinstance(entry, Omitted):
+        if type(entry) is Omitted:
             if self._ledger.has_no_live_state or live is not ABSENT:
                 findings.left_unchanged.append(path)
             if self._ledger.has_no_live_state:
@@ -114,9 +114,9 @@ class LeafBinder:
             return lambda: refill(live, value, self._binding.refilled)
         return None
 
-    def _is_shard_of_another_layout(self, path: EntryPath, node: SavedNode, copy: SavedCopy) -> bool:
+    def _is_about_a_former_shard(self, path: EntryPath, node: SavedNode, copy: SavedCopy) -> bool:
         """Whether this rank's own tensor is about a shard that it no longer has, on the same world size."""
-        if not self._binding.change.has_other_shards or not copy.is_own or not self._options.selects(path):
+        if not copy.is_own or not self._options.selects(path):
             return False
         return is_about_a_shard(self._saved, node, copy)
 

@@ -14,7 +14,7 @@ from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.bind_module_dict import metadata_at, state_dict_items
-from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
+from streamckpt.state.restore.binding import IN_PLACE, IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.module_trial import ModuleMisfits, copies_of, noting_left_over, put_back, try_on_module
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.tensors.bits import DTYPE_NAMES
@@ -58,7 +58,7 @@ class _ModuleBinder:
         for name, item in view.items.items():
             leaf = saved_items.pop(keys[name], None)
             is_tensor = view.is_tensor(name)
-            if is_tensor and self._options.exclude.match((*self._path, *name)):
+            if is_tensor and self._options.exclude.match(self._path + name):
                 self._binding.note_excluded((*self._path, *name), item)
             elif leaf is not None and is_tensor:
                 self._bind_tensor(name, item, leaf)
@@ -125,11 +125,16 @@ class _ModuleBinder:
         return metadata_at(self._binding.saved, below) or {}
 
     def _bind_item(self, name: EntryPath, leaf: SavedNode, live: Any, context: BindContext) -> None:
-        builder = self._bind_entry((*self._path, *name), leaf, live, context)
+        builder = self._bind_entry(leaf.share(self._path + name), leaf, live, context)
         if builder is not None:
             self._builders[name] = builder
 
     def _bind_tensor(self, name: EntryPath, item: Any, leaf: SavedNode) -> None:
+        may_take_a_misfit = name in self._resizable or self._may_adapt(name)
+        if not may_take_a_misfit and len(leaf.entries) == 1 and type(self._binding.saved.first_entry(leaf)) is Tensor:
+            self._bind_item(name, leaf, item, IN_PLACE)  # None of the cases below can apply.
+            return
+
         path = (*self._path, *name)
         entry = self._saved_entry(leaf)
         is_selected = self._options.selects(path)
@@ -148,7 +153,7 @@ class _ModuleBinder:
         elif is_selected and self._is_retyped_buffer(name, item, entry) and self._may_adapt(name):
             self._offer(name, item, leaf, self._offered.retyped)
         else:
-            self._bind_item(name, leaf, item, BindContext())
+            self._bind_item(name, leaf, item, IN_PLACE)
 
     def _saved_entry(self, leaf: SavedNode) -> Entry | None:
         """The entry that this rank would take. Ranks may have saved buffers of different shapes."""
@@ -175,7 +180,7 @@ class _ModuleBinder:
         return () in self._adaptive or lies_in(name, self._adaptive)
 
     def _may_adapt(self, name: EntryPath) -> bool:
-        return not self._options.is_state_dict and self._lies_in_adaptive(name)
+        return bool(self._adaptive) and not self._options.is_state_dict and self._lies_in_adaptive(name)
 
     def _is_offered(self, name: EntryPath) -> bool:
         return self._binding.offers.includes((*self._path, *name), self._view.module)
@@ -196,7 +201,7 @@ class _ModuleBinder:
             self._ledger.take(leaf)
             self._ledger.mismatch(path, "is a lazy parameter with no shape yet. Run one forward pass first.")
         else:
-            self._bind_item(name, leaf, item, BindContext())
+            self._bind_item(name, leaf, item, IN_PLACE)
 
     def _note_unsaved(self, name: EntryPath, item: Any) -> None:
         path = (*self._path, *name)
@@ -213,7 +218,7 @@ class _ModuleBinder:
         if isinstance(entry, Omitted) or not self._may_adapt(name):
             return
         saved = self._binding.saved
-        if entry is not None and saved.rank is not None and not saved.catalog.holds(entry, saved.rank):
+        if entry is not None and saved.rank is not None and not saved.is_own(entry):
             return  # It is another rank's.
         if not self._is_offered(name):
             self._ledger.findings.adaptable_if_unexpected.append((*self._path, *name))

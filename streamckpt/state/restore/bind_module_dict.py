@@ -55,7 +55,7 @@ def _is_level_made_by_rename(saved: SavedTree, node: SavedNode) -> bool:
     """Whether `node` is a mere prefix above whole objects. Its children are then not flattened into dotted keys."""
     if node.entries:
         return False
-    return any(entry.stateful for below in node.walk() for entry in saved.entries_of(below))
+    return any(map(saved.is_state_dict, node.walk()))
 
 
 def state_dict_items(
@@ -67,14 +67,22 @@ def state_dict_items(
     the items are noted in the ledger as taken.
     """
     for encoded, child in node.children.items():
-        is_escaped_string = encoded.startswith('#"')
-        key = prefix + (decode_key(encoded) if is_escaped_string else dotted((encoded,)))
+        key = prefix + _key_part(encoded)
         entry = binding.saved.first_entry(child)
         if isinstance(entry, Container) and not any(live_key.startswith(key + ".") for live_key in live_keys):
             yield key, child
             continue
-        if entry is None or isinstance(entry, Module | Container):
+        if entry is None or isinstance(entry, (Module, Container)):
             binding.ledger.take(child)
         else:
             yield key, child
-        yield from state_dict_items(binding, child, live_keys, key + ".")
+        if child.children:
+            yield from state_dict_items(binding, child, live_keys, key + ".")
+
+
+def _key_part(encoded: str) -> str:
+    """What stands for a path component in a dotted key."""
+    if not encoded.startswith("#"):
+        return encoded
+    is_escaped_string = encoded.startswith('#"')
+    return str(decode_key(encoded)) if is_escaped_string else dotted((encoded,))

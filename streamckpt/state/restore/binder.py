@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from streamckpt.base.errors import UsageError
+from streamckpt.base.errors import CheckpointError, UsageError
 from streamckpt.format.entries import Container, Module, Optimizer, Value
 from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.live import loaders
-from streamckpt.state.live.index import modules_in, naming_entry
+from streamckpt.state.live.index import modules_in, name_entry
 from streamckpt.state.restore.bind_composite import bind_composite, bind_local_shard
 from streamckpt.state.restore.bind_container import ContainerBinder
 from streamckpt.state.restore.bind_leaf import LeafBinder, describe_entry
@@ -24,7 +24,7 @@ from streamckpt.state.restore.bind_module_dict import bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
 from streamckpt.state.restore.bind_position import bind_loader
-from streamckpt.state.restore.binding import BindContext, Binding, Builder
+from streamckpt.state.restore.binding import IN_PLACE, BindContext, Binding, Builder
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import pooled_optimizers
 from streamckpt.state.restore.source import SavedCopy
@@ -52,7 +52,7 @@ class Binder:
             child = node.find(below)
             if child is not None:
                 self._ledger.set_wanted(child, True)
-            builder = self.bind((*path, *below), child, item, BindContext())
+            builder = self.bind((*path, *below), child, item, IN_PLACE)
             if builder is None:
                 continue
             if not isinstance(live, MutableMapping) and not holds_live(item):
@@ -90,29 +90,37 @@ class Binder:
             self._binding.note_missing(path, live)
             return None
 
-        # From here on, a node with no copy is a prefix that has only children, such as a part of a module.
-        with naming_entry(path):
-            if live is not ABSENT and is_stateful(live):
-                self._ledger.take(node)
-                return self._bind_stateful(path, node, copy, live)
-            if self._needs_an_object(node, live, context):
-                if live is not ABSENT and self._options.selects(path):
-                    text = f"is a {type(live).__name__}, but an object with a state_dict was saved."
-                    self._ledger.mismatch(path, text)
-                return None
+        try:
+            return self._bind_saved(path, node, copy, live, context)
+        except CheckpointError as error:
+            name_entry(error, path)
+            raise
 
+    def _bind_saved(
+        self, path: EntryPath, node: SavedNode, copy: SavedCopy | None, live: Any, context: BindContext
+    ) -> Builder | None:
+        """Binds what was saved at `node`. With no `copy`, it is a prefix with only children, as in a module."""
+        if live is not ABSENT and is_stateful(live):
             self._ledger.take(node)
-            if copy is None or isinstance(copy.entry, Module):
-                if isinstance(live, Mapping) and live:
-                    # A dict of only tensors is taken for the module's whole state dict, and any other for a selection.
-                    is_state_dict = all(map(is_dense, live.values()))
-                    return self.bind_mapping(path, node, live, wants_all=is_state_dict)
-                return bind_module_as_dict(self._binding, self.bind, path, node, context)
-            if isinstance(copy.entry, Optimizer):
-                return bind_optimizer_as_dict(self._binding, self.bind, path, node, context)
-            if isinstance(copy.entry, Container):
-                return self._bind_container(path, node, copy, live, context)
-            return self._leaves.bind(path, node, copy, live, context)
+            return self._bind_stateful(path, node, copy, live)
+        if self._needs_an_object(node, live, context):
+            if live is not ABSENT and self._options.selects(path):
+                text = f"is a {type(live).__name__}, but an object with a state_dict was saved."
+                self._ledger.mismatch(path, text)
+            return None
+
+        self._ledger.take(node)
+        if copy is None or type(copy.entry) is Module:
+            if isinstance(live, Mapping) and live:
+                # A dict of only tensors is taken for the module's whole state dict, and any other for a selection.
+                is_state_dict = all(map(is_dense, live.values()))
+                return self.bind_mapping(path, node, live, wants_all=is_state_dict)
+            return bind_module_as_dict(self._binding, self.bind, path, node, context)
+        if type(copy.entry) is Optimizer:
+            return bind_optimizer_as_dict(self._binding, self.bind, path, node, context)
+        if type(copy.entry) is Container:
+            return self._bind_container(path, node, copy, live, context)
+        return self._leaves.bind(path, node, copy, live, context)
 
     def _bind_container(
         self, path: EntryPath, node: SavedNode, copy: SavedCopy, live: Any, context: BindContext
@@ -126,9 +134,9 @@ class Binder:
 
     def _needs_an_object(self, node: SavedNode, live: Any, context: BindContext) -> bool:
         """Whether an object's state dict was saved here, and the live state has neither an object nor a dict for it."""
-        if context.in_state_dict or self._ledger.has_no_live_state or isinstance(live, Mapping):
+        if context.in_state_dict or self._ledger.has_no_live_state:
             return False
-        return any(entry.stateful for entry in self._saved.entries_of(node))
+        return self._saved.is_state_dict(node) and not isinstance(live, Mapping)
 
     def _bind_stateful(self, path: EntryPath, node: SavedNode, copy: SavedCopy | None, live: Any) -> Builder | None:
         """Binds a live object that has a `load_state_dict`."""

@@ -54,6 +54,7 @@ class BindContext(NamedTuple):
     takes_anything: bool = False  # Whether it is a module's extra state, which need not be like the live one.
 
 
+IN_PLACE = BindContext()
 IN_STATE_DICT = BindContext(in_state_dict=True)
 
 # Binds any one entry: its live name, its saved node if there is one, and its live value or ABSENT.

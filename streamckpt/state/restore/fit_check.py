@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from streamckpt.base.errors import ResizeError, StateMismatchError
 from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Slot
@@ -68,7 +67,8 @@ class Fit:
 
         wanted = _on_any_rank([report.wanted for report in reports])
         taken = _on_any_rank([report.taken for report in reports])
-        left_over = [node for node in self._saved.root.walk() if _is_left_over(self._saved, node, taken)]
+        not_taken = [node for node in self._saved.root.walk() if node.entries and not taken[node.entries[0]]]
+        left_over = [node for node in not_taken if _is_worth_naming(self._saved, node)]
         self._left_over = [node.path for node in left_over]
         unexpected = [node.path for node in left_over if wanted[node.entries[0]]]
         self._unexpected = list(filter(self._options.selects, [*unexpected, *self._findings.strays]))
@@ -137,13 +137,13 @@ def _merge_findings(reports: list[RankReport]) -> Findings:
     return Findings(**merged)
 
 
-def _on_any_rank(flags_by_rank: list[bytes]) -> NDArray[np.bool_]:
-    return np.asarray(np.any([np.frombuffer(flags, np.uint8) for flags in flags_by_rank], axis=0))
+def _on_any_rank(flags_by_rank: list[bytes]) -> bytes:
+    return np.asarray(np.any([np.frombuffer(flags, np.uint8) for flags in flags_by_rank], axis=0)).tobytes()
 
 
-def _is_left_over(saved: SavedTree, node: SavedNode, taken: NDArray[np.bool_]) -> bool:
-    """Whether no rank takes this saved entry, and it is worth naming. For a container, its items are named instead."""
-    if not node.entries or not node.path or node.path[0] in INTERNAL_KEYS or taken[node.entries[0]]:
+def _is_worth_naming(saved: SavedTree, node: SavedNode) -> bool:
+    """Whether to report a saved entry that no rank takes. For a container, its items are named instead."""
+    if not node.path or node.path[0] in INTERNAL_KEYS:
         return False
     entry = saved.first_entry(node)
     only_holds_others = bool(node.children) and isinstance(entry, Container | Module | Slot)

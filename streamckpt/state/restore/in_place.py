@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from streamckpt.base.collector import garbage_collector_paused
 from streamckpt.format.names import RANDOM_STATE_KEY
 from streamckpt.state.adapters.registry import with_engine_parts
 from streamckpt.state.collective.ranks import Ranks
@@ -39,6 +40,7 @@ class InPlaceRestore:
         is_applying: Whether all tensors have been read, and the calls of `load_state_dict` have begun.
     """
 
+    @garbage_collector_paused()
     def __init__(
         self,
         source: RestoreSource,
@@ -94,9 +96,8 @@ class InPlaceRestore:
     def _note_side_effects(self) -> None:
         """Notes the model's devices that get no random state, and the excluded tensors that change all the same."""
         findings = self.ledger.findings
-        parameter_devices = {tensor.device for tensor in self.index.all_parameters()}
         for device in randomness.devices_without_state(self._random_states, self.targets.devices):
-            if device in parameter_devices:
+            if any(tensor.device == device for tensor in self.index.all_parameters()):
                 findings.unseeded.append((str(device),))
         for path, shards in self.ledger.excluded.items():
             if self.targets.is_written(shards):

@@ -12,6 +12,8 @@ from streamckpt.state.adapters.parameter_state import member_part
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
 from streamckpt.state.restore.source import SavedCopy
+from streamckpt.state.tensors.annotated import is_annotated
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
 
 
@@ -34,20 +36,26 @@ def find_layout_change(saved: SavedTree, index: StateIndex) -> LayoutChange:
     has_other_layers = False
     has_other_shards = False
     compared: set[object] = set()
-    for path, tensor, member in index.parameters:
+    for path, tensor, member in index.parameters():
         node = saved.root.find(path)
         if node is None or not node.entries:
             continue
-        if not any(saved.catalog.holds(entry, saved.rank) for entry in saved.entries_of(node)):
+        if not saved.has_own_copy(node):
             has_other_layers = True
-        elif not has_other_shards and is_dense(tensor):
-            with contextlib.suppress(CheckpointError):  # Binding reports what is wrong with it.
-                placed = member._replace(layout=member.layout or index.layout(path, tensor))
-                shards = local_shards(member_part(placed, tensor))
-                geometry = (getattr(saved.first_entry(node), "sharding", None), shards.boxes)
-                if geometry not in compared:
-                    compared.add(geometry)
-                    has_other_shards = is_cut_anew(saved, node, shards)
+            continue
+        sharding = getattr(saved.first_entry(node), "sharding", None)
+        if sharding is None or has_other_shards:
+            continue
+        layout = member.layout or index.layout(path, tensor)
+        is_whole = layout is None and type(tensor) in ORDINARY_TYPES and not is_annotated(tensor)
+        was_whole = len(saved.catalog.shardings[sharding]) == 1
+        if (is_whole and was_whole) or not is_dense(tensor):
+            continue
+        with contextlib.suppress(CheckpointError):  # Binding reports what is wrong with it.
+            shards = local_shards(member_part(member._replace(layout=layout), tensor))
+            if (sharding, shards.boxes) not in compared:
+                compared.add((sharding, shards.boxes))
+                has_other_shards = is_cut_anew(saved, node, shards)
     return LayoutChange(has_other_layers, has_other_shards)
 
 

@@ -39,8 +39,8 @@ class RestoreOptions:
 
     def selects(self, path: EntryPath) -> bool:
         """Whether `only` and `exclude` leave the entry at `path` in."""
-        if self.exclude.match(path):
+        if self.exclude.patterns and self.exclude.match(path):
             return False
         if self.within is not None and not lies_in(path, self.within):
             return False
-        return not self.only or self.only.match(path)
+        return not self.only.patterns or self.only.match(path)

@@ -58,7 +58,7 @@ def slots_of(saved: SavedTree, optimizer: SavedNode) -> dict[EntryPath, SavedSlo
     for node in _slot_nodes(saved, optimizer.children[STATE]):
         name = node.path[len(optimizer.path) + 1 :]
         candidates = [entry for entry in saved.entries_of(node) if isinstance(entry, Slot)]
-        own = [slot for slot in candidates if saved.rank is not None and saved.catalog.holds(slot, saved.rank)]
+        own = [slot for slot in candidates if saved.is_own(slot)]
         if own:
             slots[name] = SavedSlot(optimizer, node, own[0], None)
             continue

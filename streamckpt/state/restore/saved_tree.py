@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from streamckpt.base.errors import CorruptCheckpointError, UsageError
@@ -19,6 +20,8 @@ from streamckpt.state.values.value_types import VALUE_CODEC
 AllowedHolders = frozenset[int] | None
 Rename = Mapping[str, str] | None
 
+_NO_CHILDREN: Mapping[str, Any] = MappingProxyType({})  # Most nodes are leaves, which share this.
+
 
 class SavedNode:
     """One name in the tree.
@@ -30,14 +33,29 @@ class SavedNode:
 
     def __init__(self, path: EntryPath) -> None:
         self.path = path  # After renaming.
-        self.entries: list[int] = []  # Indices into the catalog.
-        self.children: dict[str, SavedNode] = {}
+        self.entries: tuple[int, ...] = ()  # Indices into the catalog.
+        self.children: Mapping[str, SavedNode] = _NO_CHILDREN
+
+    def add_child(self, path: EntryPath) -> SavedNode:
+        """Adds and returns the node for `path`, which is one component longer than this node's."""
+        if not isinstance(self.children, dict):
+            self.children = {}
+        child = SavedNode(path)
+        self.children[path[-1]] = child
+        return child
+
+    def share(self, path: EntryPath) -> EntryPath:
+        """The node's own path if `path` equals it, and else `path`. A restore then keeps one tuple in place of two."""
+        return self.path if path == self.path else path
 
     def walk(self) -> Iterator[SavedNode]:
-        """This node, and all below it."""
-        yield self
-        for child in self.children.values():
-            yield from child.walk()
+        """This node and all below it, each before its children."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            if node.children:
+                pending += reversed(list(node.children.values()))
 
     def path_of_key(self, key: Any) -> EntryPath:
         """The path below this node that a live key stands for. A key with dots may lead into a saved module."""
@@ -105,23 +123,26 @@ class SavedTree:
         self.catalog = source.catalog
         self.rank = rank
         self.root = SavedNode(())
-        self._by_saved_path: dict[EntryPath, SavedNode] = {}  # A link names its target by the path that was saved.
+        self._own_rank_sets = set() if rank is None else self.catalog.rank_sets_with(rank)
+        # A link names its target by the path that was saved, which may have been renamed since.
+        self._link_targets: dict[EntryPath, SavedNode] = {}
 
+        linked_paths = {entry.target for entry in self.catalog.entries if type(entry) is Link}
         renamer = _Renamer(rename, self.catalog.entries) if rename else None
         for number, entry in enumerate(self.catalog.entries):
-            self._insert(number, entry, renamer.apply(entry.path) if renamer else entry.path)
+            node = self._insert(number, entry, renamer.apply(entry.path) if renamer else entry.path)
+            if entry.path in linked_paths:
+                self._link_targets[entry.path] = node
         if renamer and renamer.unused:
             unused = list_some(sorted(map(printable, renamer.unused)))
             raise UsageError(
                 f"rename names {unused}, but no saved entry begins with that.", remedy=self.list_top_level()
             )
 
-    def _insert(self, number: int, entry: Entry, path: EntryPath) -> None:
+    def _insert(self, number: int, entry: Entry, path: EntryPath) -> SavedNode:
         node = self.root
         for part in path:
-            if part not in node.children:
-                node.children[part] = SavedNode((*node.path, part))
-            node = node.children[part]
+            node = node.children.get(part) or node.add_child(path[: len(node.path) + 1])
         earlier = self.first_entry(node)
         if earlier is not None and earlier.path != entry.path:
             if isinstance(earlier, Tensor | Link | Value) or isinstance(entry, Tensor | Link | Value):
@@ -129,14 +150,15 @@ class SavedTree:
                     f"rename gives {show_path(earlier.path)} and {show_path(entry.path)} the same name.",
                     remedy="Rename one away.",
                 )
-            node.entries.clear()  # Two that only hold others now share a name, and the later one takes it.
-        node.entries.append(number)
-        self._by_saved_path[entry.path] = node
+            node.entries = ()  # Two that only hold others now share a name, and the later one takes it.
+        node.entries += (number,)
+        return node
 
     def as_seen_by_no_rank(self) -> SavedTree:
         """The same tree, for a rank that has no copies of its own."""
         other = copy.copy(self)
         other.rank = None
+        other._own_rank_sets = set()
         return other
 
     def list_top_level(self) -> str:
@@ -144,8 +166,29 @@ class SavedTree:
         names = [show_path((name,)) for name in self.root.children if name not in INTERNAL_KEYS]
         return f"The checkpoint has: {list_some(names)}."
 
+    def is_own(self, entry: Entry) -> bool:
+        """Whether the restoring rank saved a copy of this entry itself."""
+        return entry.ranks in self._own_rank_sets
+
+    def has_own_copy(self, node: SavedNode) -> bool:
+        """Whether the restoring rank saved anything under this name itself."""
+        return self._own_number(node) is not None
+
+    def _own_number(self, node: SavedNode) -> int | None:
+        for number in node.entries:
+            if self.catalog.entries[number].ranks in self._own_rank_sets:
+                return number
+        return None
+
     def entries_of(self, node: SavedNode) -> list[Entry]:
         return [self.catalog.entries[number] for number in node.entries]
+
+    def is_state_dict(self, node: SavedNode) -> bool:
+        """Whether any rank saved what some object's `state_dict()` returned under this name."""
+        for number in node.entries:  # noqa: SIM110 (A generator would take several times as long, for every entry.)
+            if self.catalog.entries[number].stateful:
+                return True
+        return False
 
     def first_entry(self, node: SavedNode | None) -> Entry | None:
         """The node's entry, to tell its kind by. If ranks saved different ones under its name, it is the first."""
@@ -156,7 +199,7 @@ class SavedTree:
     def choose_copy(self, node: SavedNode, allowed: AllowedHolders = None) -> SavedCopy | None:
         """This rank's own copy if it has one, or else the lowest rank's. A tied name gives its target's copy."""
         chosen = self._own_copy(node, allowed) or self._lowest_copy(node, allowed)
-        if chosen is not None and isinstance(chosen.entry, Link):
+        if chosen is not None and type(chosen.entry) is Link:
             target = self._linked_copy(chosen.entry, allowed)
             return target._replace(differs=target.differs or chosen.differs)
         return chosen
@@ -164,11 +207,10 @@ class SavedTree:
     def _own_copy(self, node: SavedNode, allowed: AllowedHolders) -> SavedCopy | None:
         if self.rank is None or (allowed is not None and self.rank not in allowed):
             return None
-        for number in node.entries:
-            entry = self.catalog.entries[number]
-            if self.catalog.holds(entry, self.rank):
-                return SavedCopy(number, entry, self.rank, is_own=True, differs=False)
-        return None
+        number = self._own_number(node)
+        if number is None:
+            return None
+        return SavedCopy(number, self.catalog.entries[number], self.rank, is_own=True, differs=False)
 
     def _lowest_copy(self, node: SavedNode, allowed: AllowedHolders) -> SavedCopy | None:
         candidates: list[tuple[int, int]] = []  # Each is a holder and an entry's number.
@@ -191,9 +233,10 @@ class SavedTree:
 
     def _linked_copy(self, link: Link, allowed: AllowedHolders) -> SavedCopy:
         tensors = SavedNode(())
-        target = self._by_saved_path.get(link.target)
+        target = self._link_targets.get(link.target)
         if target is not None:
-            tensors.entries = [number for number in target.entries if isinstance(self.catalog.entries[number], Tensor)]
+            entries = self.catalog.entries
+            tensors.entries = tuple(number for number in target.entries if isinstance(entries[number], Tensor))
         chosen = self.choose_copy(tensors, allowed)
         if chosen is None:
             path = f"{self.source.name}/{META}"
@@ -220,9 +263,9 @@ class SavedTree:
     def tied_to(self, path: EntryPath) -> EntryPath | None:
         """The name that the tensor at `path` is stored under, if it is tied to another."""
         entry = self.first_entry(self.root.find(path))
-        if not isinstance(entry, Link) or entry.target not in self._by_saved_path:
+        if not isinstance(entry, Link) or entry.target not in self._link_targets:
             return None
-        return self._by_saved_path[entry.target].path
+        return self._link_targets[entry.target].path
 
     def signature(self, node: SavedNode, allowed: AllowedHolders) -> Hashable:
         """A value that is equal for two nodes only if the same names and contents lie below them."""

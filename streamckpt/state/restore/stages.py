@@ -73,7 +73,7 @@ class Stages:
 
     @functools.cached_property
     def _own_names(self) -> set[str]:
-        return {dotted(member.path) for _, _, member in self._index.parameters}
+        return {dotted(member.path) for _, _, member in self._index.parameters()}
 
     @functools.cached_property
     def _other_parameters(self) -> dict[str, SavedNode]:
@@ -81,7 +81,7 @@ class Stages:
         if _world_size() == 1:
             return {}
         others = {}
-        for prefix in {path[: -len(member.path)] for path, _, member in self._index.parameters}:
+        for prefix in {path[: -len(member.path)] for path, _, member in self._index.parameters()}:
             module = self._saved.root.find(prefix) or SavedNode(prefix)
             for node in module.walk():
                 entry = self._saved.first_entry(node)
@@ -93,9 +93,8 @@ class Stages:
 
     @functools.cached_property
     def _has_lost_parameters(self) -> bool:
-        rank = self._saved.rank
         entries = [entry for node in self._other_parameters.values() for entry in self._saved.entries_of(node)]
-        return rank is not None and any(self._saved.catalog.holds(entry, rank) for entry in entries)
+        return any(map(self._saved.is_own, entries))
 
     def _holds_sharded(self, node: SavedNode) -> bool:
         copies = (self._saved.choose_copy(below) for below in node.walk())

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
+from numpy.typing import NDArray
 
 from streamckpt.base.errors import StateMismatchError
 from streamckpt.engine.host import memory
@@ -28,24 +30,32 @@ from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.sampling import fingerprint
-from streamckpt.state.tensors.shards import LocalShards, PlacedTensor, is_dtensor, local_shards
+from streamckpt.state.tensors.shards import LocalShards, is_dtensor, local_shards, unplaced
 from streamckpt.state.tensors.subclasses import forget_derived_values
 
 # Gives the dtype for a saved tensor that has no live counterpart.
 NewDtype = Callable[[Tensor], str]
 
 
-class _Filled(NamedTuple):
-    """A tensor that the plan writes to."""
+class _Filled(Struct, frozen=True, gc=False):
+    """A tensor that the plan writes to, under one of its names."""
 
     path: EntryPath
     copy: SavedCopy
-    shards: LocalShards
     tensor: Any
+    local: torch.Tensor  # As in `LocalShards`, or the tensor itself if that is a plain one.
 
 
-@dataclass
-class _Argument:
+class _Ready(Struct, frozen=True, gc=False):
+    """Gives a value that is known already. It is as `lambda: value`, in a sixth of the memory."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class _Argument(Struct, gc=False):
     """A tensor that an object's `load_state_dict` will be given. `allocate` decides which tensor that is."""
 
     path: EntryPath
@@ -54,6 +64,9 @@ class _Argument:
     shards: LocalShards | None  # Of `live`, if that says what the result must look like.
     device: torch.device  # For a new tensor.
     value: Any = None  # The result.
+
+    def __call__(self) -> Any:
+        return self.value
 
 
 def _stored_identity(copy: SavedCopy) -> Hashable:
@@ -85,7 +98,7 @@ class Targets:
         self._new_dtype = new_dtype or (lambda entry: entry.dtype)
         self._writer = DestinationWriter()
         self._filled: dict[Hashable, _Filled] = {}  # By the tensor's identity, so that a tied one is filled once.
-        self._results: dict[Hashable, Any] = {}  # The tensor for each stored identity, so that ties are restored.
+        self._filled_by_name: list[_Filled] = []  # The same, but a tied one comes under each of its names.
         self._arguments: list[_Argument] = []
         self._lent: list[_Argument] = []  # Those whose live tensor is filled, and then passed to `load_state_dict`.
 
@@ -93,23 +106,16 @@ class Targets:
         """Plans to fill `live` in place, since other objects may refer to it. Returns what gives the restored value."""
         shards = local_shards(live, layout)
         if self._check_fit(path, copy.tensor, shards):
-            earlier = self._filled.get(shards.identity())
+            identity = shards.identity()
+            earlier = self._filled.get(identity)
             if earlier is None or self._hold_the_same(earlier.copy, copy):
-                self._plan_reads(path, copy, shards, live)
+                self._plan_reads(path, copy, shards, identity, live)
                 self.overwritten.add(path)
             else:
                 self._ledger.mismatches.append(TieMismatch(path, earlier.path))
         if _can_fill_directly(live):
-            return lambda: live
-
-        def copy_back() -> Any:
-            # torch could not wrap this array's memory, so a copy of it was filled.
-            if not live.flags.writeable:  # The copy takes its place.
-                return shards.local.numpy()
-            np.copyto(live, shards.local.numpy())
-            return live
-
-        return copy_back
+            return _Ready(live)
+        return functools.partial(_copy_back, shards.local, live)
 
     def _hold_the_same(self, first: SavedCopy, second: SavedCopy) -> bool:
         # DCP and pipeline stages save a tied weight under each of its names, so it may take reading both to tell.
@@ -135,7 +141,7 @@ class Targets:
         argument = _Argument(path, copy, live, shards, device)
         if shards is None or self._check_fit(path, copy.tensor, shards):
             self._arguments.append(argument)
-        return lambda: argument.value
+        return argument
 
     def _check_fit(self, path: EntryPath, entry: Tensor, shards: LocalShards) -> bool:
         """Whether the saved tensor fits the live one. If not, that is noted."""
@@ -149,16 +155,17 @@ class Targets:
 
         The live `parameters` show which devices are in use.
         """
-        live_shards = [filled.shards for filled in self._filled.values()]
-        live_shards += [argument.shards for argument in self._arguments if argument.shards]
-        self.devices = devices_used(parameters, (shards.local for shards in live_shards))
+        live_tensors = [filled.local for filled in self._filled.values()]
+        live_tensors += [argument.shards.local for argument in self._arguments if argument.shards]
+        self.devices = devices_used(parameters, live_tensors)
 
         not_in_place: dict[Hashable, list[_Argument]] = {}  # By stored identity.
         for argument in self._arguments:
             if not self._try_in_place(argument):
                 not_in_place.setdefault(_stored_identity(argument.copy), []).append(argument)
 
-        to_create = [arguments[0] for identity, arguments in not_in_place.items() if identity not in self._results]
+        results = self._filled_with(not_in_place)
+        to_create = [arguments[0] for identity, arguments in not_in_place.items() if identity not in results]
         on_host = [argument for argument in to_create if argument.device.type == "cpu" and not argument.shards]
         require_host_memory(sum(argument.copy.tensor.nbytes for argument in on_host))
         self.templates.add(argument.live for argument in self._arguments)
@@ -168,25 +175,38 @@ class Targets:
                 if tensor is None:  # The restore will be refused.
                     return
                 layout = argument.shards.layout if argument.shards and not is_dtensor(tensor) else None
-                self._plan_reads(argument.path, argument.copy, local_shards(tensor, layout), tensor)
+                shards = local_shards(tensor, layout)
+                self._plan_reads(argument.path, argument.copy, shards, shards.identity(), tensor)
+                results[_stored_identity(argument.copy)] = tensor
 
         for identity, arguments in not_in_place.items():
             for argument in arguments:
-                argument.value = _in_saved_form(self._results[identity], argument.copy.tensor)
+                argument.value = _in_saved_form(results[identity], argument.copy.tensor)
+
+    def _filled_with(self, stored_identities: Collection[Hashable]) -> dict[Hashable, Any]:
+        """For those of these stored tensors that are read already, the first tensor that gets them. That keeps ties."""
+        tensors: dict[Hashable, Any] = {}
+        if stored_identities:
+            for filled in self._filled_by_name:
+                identity = _stored_identity(filled.copy)
+                if identity in stored_identities:
+                    tensors.setdefault(identity, unplaced(filled.tensor))
+        return tensors
 
     def _try_in_place(self, argument: _Argument) -> bool:
         """Plans to fill the argument's live tensor, if that is sharded, is large, or gets the same data anyway."""
         shards = argument.shards
         if shards is None or not _can_fill_directly(argument.live):
             return False
-        earlier = self._filled.get(shards.identity())
+        identity = shards.identity()
+        earlier = self._filled.get(identity)
         if earlier is None:
             if not shards.layout and shards.local.nbytes < REPLICATED_FROM:
                 return False
             self._lent.append(argument)
         elif _stored_identity(earlier.copy) != _stored_identity(argument.copy):
             return False
-        self._plan_reads(argument.path, argument.copy, shards, argument.live)
+        self._plan_reads(argument.path, argument.copy, shards, identity, argument.live)
         self.overwritten.add(argument.path)
         argument.value = argument.live
         return True
@@ -212,15 +232,17 @@ class Targets:
         dtype = argument.shards.dtype if argument.shards else self._new_dtype(entry)
         return torch.empty(entry.shape, dtype=DTYPES[dtype], device=device)
 
-    def _plan_reads(self, path: EntryPath, copy: SavedCopy, shards: LocalShards, tensor: Any) -> None:
+    def _plan_reads(
+        self, path: EntryPath, copy: SavedCopy, shards: LocalShards, identity: Hashable, tensor: Any
+    ) -> None:
         """Adds a request and a destination for each local shard of `tensor`, unless it is being filled already."""
-        self._results.setdefault(_stored_identity(copy), tensor.tensor if isinstance(tensor, PlacedTensor) else tensor)
-        identity = shards.identity()
-        if identity in self._filled:
+        filled = _Filled(path, copy, tensor, tensor if type(tensor) in ORDINARY_TYPES else shards.local)
+        self._filled_by_name.append(filled)
+        if self._filled.setdefault(identity, filled) is not filled:
             return
-        self._filled[identity] = _Filled(path, copy, shards, tensor)
+        stored_dtype = copy.tensor.dtype
         for box, view in zip(shards.boxes, shards.views, strict=True):
-            destination = Destination(path, box, copy.tensor.dtype, shards.dtype)
+            destination = Destination(path, box, stored_dtype, shards.dtype)
             self.plan.requests.append(ReadRequest(copy.number, copy.holder, box, len(self.plan.destinations)))
             self.plan.destinations.append(destination)
             self._writer.add(destination, view)
@@ -233,7 +255,7 @@ class Targets:
         """Carries the plan out. The source must have prepared its requests."""
         self._writer.fill_from(self._source)
         # Autograd and caches cannot see a write that went through NumPy.
-        torch.autograd.graph.increment_version([filled.shards.local for filled in self._filled.values()])
+        torch.autograd.graph.increment_version([filled.local for filled in self._filled.values()])
         for filled in self._filled.values():
             if type(filled.tensor) not in ORDINARY_TYPES:
                 forget_derived_values(filled.tensor)
@@ -255,6 +277,14 @@ class Targets:
 
 def _can_fill_directly(live: Any) -> bool:
     return not isinstance(live, np.ndarray) or can_share(live)
+
+
+def _copy_back(filled: torch.Tensor, live: NDArray[Any]) -> NDArray[Any]:
+    """The restored array, where torch could not wrap the memory of `live` and a copy of it was `filled`."""
+    if not live.flags.writeable:  # The copy takes its place.
+        return filled.numpy()
+    np.copyto(live, filled.numpy())
+    return live
 
 
 def _fingerprints(argument: _Argument) -> list[str]:

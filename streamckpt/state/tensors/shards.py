@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from streamckpt.base.errors import LayoutError
 from streamckpt.format.boxes import MAX_DIMS, Box, Shape
@@ -54,7 +55,7 @@ class PlacedTensor(NamedTuple):
     declared_ranks: int = EVERYWHERE
 
 
-class LocalShards(NamedTuple):
+class LocalShards(Struct, frozen=True, gc=False):
     """What this rank holds of one tensor.
 
     Attributes:
@@ -88,9 +89,15 @@ class LocalShards(NamedTuple):
         if self.owner is not None:
             return id(self.owner)
         local = self.local
-        view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg())
         place = None if self.layout is None else (self.shape, self.boxes)
-        return id(local.untyped_storage()), view, self.dtype, place
+        view = (local.storage_offset(), local.shape, local.stride(), local.is_conj(), local.is_neg(), self.dtype, place)
+        return id(local.untyped_storage()), _interned(view)
+
+
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def _interned(value: Hashable) -> Hashable:
+    """One object for all equal values, so that the identities of many like tensors take little memory."""
+    return value
 
 
 class _Geometry(NamedTuple):
@@ -108,7 +115,7 @@ _geometries_by_mesh: dict[int, dict[Hashable, tuple[_Geometry, int]]] = {}
 
 
 def is_dtensor(value: object) -> bool:
-    return is_a(value, "torch", "DTensor")
+    return type(value) not in ORDINARY_TYPES and is_a(value, "torch", "DTensor")
 
 
 def is_dense(value: object) -> bool:

@@ -13,6 +13,7 @@ from streamckpt.format.typed import NAMED_TUPLE, OBJECT, TENSOR, Typed, without_
 from streamckpt.format.value_types import FACTORIES, factory_name
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.compat import torch_private
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.shards import PlacedTensor, is_dense
 from streamckpt.state.values import module_metadata, randomness, special_tensors, typed
 from streamckpt.state.values.container_types import (
@@ -115,6 +116,8 @@ CONSTRUCTORS: dict[str, Callable[[dict[Any, Any], Any], Any]] = {
 
 def is_stateful(value: object) -> bool:
     """Whether this is saved through `state_dict` and restored through `load_state_dict`, or is `Parts`."""
+    if type(value) in ORDINARY_TYPES:
+        return False
     if isinstance(value, Parts) or _has_state_methods(type(value)):
         return True
     # An instance may have methods that its class lacks, as a wrapper that forwards its attributes does.
