@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamckpt.base.errors import CorruptCheckpointError, LayoutError
 from streamckpt.base.text import name_ranks
@@ -187,6 +188,20 @@ class Catalog(Struct, frozen=True, weakref=True):
         if entry.nbytes == 0:
             return ()
         return (Shard(holder, Box.whole(entry.shape)),)
+
+    def share_equal_parts(self) -> None:
+        """Makes the tensors' equal names, dtypes and shapes one object each.
+
+        Parsing gives each entry its own, and those are half of its memory.
+        """
+        shared: dict[Any, Any] = {}
+        share = shared.setdefault
+        for number, entry in enumerate(self.entries):
+            if type(entry) is Tensor:
+                path = tuple(map(share, entry.path, entry.path))
+                dtype = share(entry.dtype, entry.dtype)
+                shape = share(entry.shape, entry.shape)
+                self.entries[number] = replace(entry, path=path, dtype=dtype, shape=shape)
 
     def check(self, world_size: int) -> None:
         """Checks a catalog that was read from storage.

@@ -76,6 +76,7 @@ async def read_meta(storage: Storage, folder: str) -> tuple[Envelope[MetaHead], 
     envelope, meta = await read_file(storage, key, MetaHead, Meta, MAX_META_BYTES)
     with naming_file(storage, key):
         meta.check(envelope.head)
+    meta.catalog.share_equal_parts()
     return envelope, meta
 
 

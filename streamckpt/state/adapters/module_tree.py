@@ -61,6 +61,11 @@ class ModuleTree:
         A hook or a module's own `state_dict()` may invent keys. So only the longest prefix that is a submodule's is
         translated, and the rest is split at its dots.
         """
+        parent, dot, last = key.rpartition(".")
+        path = self._paths_by_prefix.get(parent + dot)
+        if path is not None and last and last not in self._reserved_names:  # The usual key, of a submodule's own item.
+            return (*path, encode_key(last))
+
         end = len(key)
         while True:
             end = key.rfind(".", 0, max(end - 1, 0)) + 1

@@ -52,20 +52,23 @@ class _ModuleBinder:
         self._ledger.touched.extend(view.submodules)
         keys = {name: key_name(name) for name in view.items}
         saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
-        # The ids of the live items that were saved under at least one of their names.
-        saved_ids = {id(item) for name, item in view.items.items() if keys[name] in saved_items}
+        # The ids of the live items that were saved under none of their names.
+        unsaved_ids = {id(item) for name, item in view.items.items() if keys[name] not in saved_items}
+        if unsaved_ids:
+            unsaved_ids -= {id(item) for name, item in view.items.items() if keys[name] in saved_items}
+        has_exclusions = bool(self._options.exclude)
 
         for name, item in view.items.items():
             leaf = saved_items.pop(keys[name], None)
             is_tensor = view.is_tensor(name)
-            if is_tensor and self._options.exclude.match(self._path + name):
+            if is_tensor and has_exclusions and self._options.exclude.match((*self._path, *name)):
                 self._binding.note_excluded((*self._path, *name), item)
             elif leaf is not None and is_tensor:
                 self._bind_tensor(name, item, leaf)
             elif leaf is not None:
                 live = ABSENT if self._options.is_state_dict else item
                 self._bind_item(name, leaf, live, _EXTRA_STATE)
-            elif not is_tensor or id(item) not in saved_ids:  # Of two tied names, Hugging Face saves one.
+            elif not is_tensor or id(item) in unsaved_ids:  # Of two tied names, Hugging Face saves one.
                 self._note_unsaved(name, item)
         for leaf in saved_items.values():
             self._offer_unknown(leaf.path[len(node.path) :], leaf)

@@ -60,7 +60,8 @@ def _read_origin(binding: Binding, copy: SavedCopy, *, has_one_digest: bool) -> 
         holders = binding.saved_by_number.catalog.holders(copy.entry)
     openings = []
     for holder in holders[:MOST_OPENINGS_READ]:
-        count = binding.value_of(_PATH, copy._replace(holder=holder))["count"]
+        holders_copy = SavedCopy(copy.number, copy.entry, holder, copy.is_own, copy.differs)
+        count = binding.value_of(_PATH, holders_copy)["count"]
         if count is not None:
             openings.append(count["opening"])
     return Origin(ranks=len(holders), openings=openings)

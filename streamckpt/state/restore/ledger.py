@@ -45,6 +45,9 @@ class Ledger:
 
     def set_wanted(self, node: SavedNode, is_wanted: bool) -> None:
         """Notes whether the live state asks for all that is at or below `node`."""
+        if not node.path:  # It is the root.
+            self.wanted[:] = bytes([is_wanted]) * len(self.wanted)
+            return
         for below in node.walk():
             for number in below.entries:
                 self.wanted[number] = is_wanted

@@ -123,6 +123,7 @@ class SavedTree:
         self.catalog = source.catalog
         self.rank = rank
         self.root = SavedNode(())
+        self._last_parent = self.root
         self._own_rank_sets = set() if rank is None else self.catalog.rank_sets_with(rank)
         # A link names its target by the path that was saved, which may have been renamed since.
         self._link_targets: dict[EntryPath, SavedNode] = {}
@@ -140,9 +141,7 @@ class SavedTree:
             )
 
     def _insert(self, number: int, entry: Entry, path: EntryPath) -> SavedNode:
-        node = self.root
-        for part in path:
-            node = node.children.get(part) or node.add_child(path[: len(node.path) + 1])
+        node = self._node_at(path)
         earlier = self.first_entry(node)
         if earlier is not None and earlier.path != entry.path:
             if isinstance(earlier, Tensor | Link | Value) or isinstance(entry, Tensor | Link | Value):
@@ -153,6 +152,14 @@ class SavedTree:
             node.entries = ()  # Two that only hold others now share a name, and the later one takes it.
         node.entries += (number,)
         return node
+
+    def _node_at(self, path: EntryPath) -> SavedNode:
+        """The node at `path`, which is added if there is none, with those above it."""
+        if not path:
+            return self.root
+        if self._last_parent.path != path[:-1]:  # Most entries follow one of their siblings.
+            self._last_parent = self._node_at(path[:-1])
+        return self._last_parent.children.get(path[-1]) or self._last_parent.add_child(path)
 
     def as_seen_by_no_rank(self) -> SavedTree:
         """The same tree, for a rank that has no copies of its own."""
@@ -201,7 +208,9 @@ class SavedTree:
         chosen = self._own_copy(node, allowed) or self._lowest_copy(node, allowed)
         if chosen is not None and type(chosen.entry) is Link:
             target = self._linked_copy(chosen.entry, allowed)
-            return target._replace(differs=target.differs or chosen.differs)
+            return SavedCopy(
+                target.number, target.entry, target.holder, target.is_own, target.differs or chosen.differs
+            )
         return chosen
 
     def _own_copy(self, node: SavedNode, allowed: AllowedHolders) -> SavedCopy | None:

@@ -82,14 +82,12 @@ class Targets:
     Call `restore_into` and `for_state_dict` for each tensor, then `allocate`, and once all ranks agree, `fill`.
 
     Attributes:
-        overwritten: The names of the live tensors that `fill` writes to.
         devices: The accelerators of the live state, once `allocate` has run.
         templates: The live DTensors that show how to shard a new tensor.
     """
 
     def __init__(self, source: RestoreSource, ledger: Ledger, *, cast: bool, new_dtype: NewDtype | None = None) -> None:
         self.plan = RestorePlan()
-        self.overwritten: set[EntryPath] = set()
         self.devices: list[torch.device] = []
         self.templates = Templates(source.catalog)
         self._source = source
@@ -98,9 +96,14 @@ class Targets:
         self._new_dtype = new_dtype or (lambda entry: entry.dtype)
         self._writer = DestinationWriter()
         self._filled: dict[Hashable, _Filled] = {}  # By the tensor's identity, so that a tied one is filled once.
-        self._filled_by_name: list[_Filled] = []  # The same, but a tied one comes under each of its names.
+        self._filled_live: list[_Filled] = []  # Those of the live state. A tied one comes under each of its names.
         self._arguments: list[_Argument] = []
         self._lent: list[_Argument] = []  # Those whose live tensor is filled, and then passed to `load_state_dict`.
+
+    @property
+    def overwritten(self) -> set[EntryPath]:
+        """The names of the live tensors that `fill` writes to."""
+        return {filled.path for filled in self._filled_live}
 
     def restore_into(self, path: EntryPath, copy: SavedCopy, live: Any, layout: Layout | None) -> Callable[[], Any]:
         """Plans to fill `live` in place, since other objects may refer to it. Returns what gives the restored value."""
@@ -109,8 +112,7 @@ class Targets:
             identity = shards.identity()
             earlier = self._filled.get(identity)
             if earlier is None or self._hold_the_same(earlier.copy, copy):
-                self._plan_reads(path, copy, shards, identity, live)
-                self.overwritten.add(path)
+                self._filled_live.append(self._plan_reads(path, copy, shards, identity, live))
             else:
                 self._ledger.mismatches.append(TieMismatch(path, earlier.path))
         if _can_fill_directly(live):
@@ -187,7 +189,7 @@ class Targets:
         """For those of these stored tensors that are read already, the first tensor that gets them. That keeps ties."""
         tensors: dict[Hashable, Any] = {}
         if stored_identities:
-            for filled in self._filled_by_name:
+            for filled in self._filled_live:
                 identity = _stored_identity(filled.copy)
                 if identity in stored_identities:
                     tensors.setdefault(identity, unplaced(filled.tensor))
@@ -206,8 +208,7 @@ class Targets:
             self._lent.append(argument)
         elif _stored_identity(earlier.copy) != _stored_identity(argument.copy):
             return False
-        self._plan_reads(argument.path, argument.copy, shards, identity, argument.live)
-        self.overwritten.add(argument.path)
+        self._filled_live.append(self._plan_reads(argument.path, argument.copy, shards, identity, argument.live))
         argument.value = argument.live
         return True
 
@@ -234,18 +235,18 @@ class Targets:
 
     def _plan_reads(
         self, path: EntryPath, copy: SavedCopy, shards: LocalShards, identity: Hashable, tensor: Any
-    ) -> None:
+    ) -> _Filled:
         """Adds a request and a destination for each local shard of `tensor`, unless it is being filled already."""
         filled = _Filled(path, copy, tensor, tensor if type(tensor) in ORDINARY_TYPES else shards.local)
-        self._filled_by_name.append(filled)
         if self._filled.setdefault(identity, filled) is not filled:
-            return
+            return filled
         stored_dtype = copy.tensor.dtype
         for box, view in zip(shards.boxes, shards.views, strict=True):
             destination = Destination(path, box, stored_dtype, shards.dtype)
             self.plan.requests.append(ReadRequest(copy.number, copy.holder, box, len(self.plan.destinations)))
             self.plan.destinations.append(destination)
             self._writer.add(destination, view)
+        return filled
 
     def is_written(self, shards: LocalShards) -> bool:
         """Whether the plan writes to this tensor, under any of its names."""
@@ -276,7 +277,7 @@ class Targets:
 
 
 def _can_fill_directly(live: Any) -> bool:
-    return not isinstance(live, np.ndarray) or can_share(live)
+    return type(live) in ORDINARY_TYPES or not isinstance(live, np.ndarray) or can_share(live)
 
 
 def _copy_back(filled: torch.Tensor, live: NDArray[Any]) -> NDArray[Any]:
