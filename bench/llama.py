@@ -1,6 +1,8 @@
 """A job of many ranks with the shapes of Llama-3-70B and AdamW. Its plans are real, and its receipts are generated."""
 
+import functools
 import random
+import time
 from types import SimpleNamespace
 
 import msgspec
@@ -8,13 +10,18 @@ import torch
 from torch import nn
 
 from streamckpt import Layout
+from streamckpt.engine.read.reader import CheckpointReader
+from streamckpt.engine.read.requests import ReadRequest
 from streamckpt.engine.write import data_files, plan, stream
 from streamckpt.engine.write.world_plan import WorldEntries
+from streamckpt.format.boxes import Box
+from streamckpt.format.entries import Tensor
 from streamckpt.format.envelope import seal
 from streamckpt.format.names import RANDOM_STATE_KEY, Patterns
 from streamckpt.format.records import Chunk, DataFile, Digest, Receipt, ReceiptHead
-from streamckpt.state.restore import restorer
+from streamckpt.state.restore import restorer, sharing_plan
 from streamckpt.state.restore.options import RestoreOptions
+from streamckpt.state.restore.wanted_chunks import WantedChunks
 from streamckpt.state.snapshot.capture import capture
 from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.tensors.cuts import cuts
@@ -70,11 +77,26 @@ def rank_state(sharding, rank, size, layers):
     return {"model": model, "optim": optimizer}, layouts
 
 
+def boxes_of(sharding, rank, size):
+    """The boxes that one rank holds of each kind of weight."""
+    return {kind: tuple(cut.box for cut in cuts(each)) for kind, each in _layouts(sharding, rank, size).items()}
+
+
+def requests_of(catalog, boxes):
+    """What a rank with these `boxes` asks the reader for. It spares building and binding a state for each rank."""
+    requests = []
+    for number, entry in enumerate(catalog.entries):
+        if isinstance(entry, Tensor):
+            own_boxes = boxes[entry.path[entry.path.index("weight") - 1]] if entry.shape else [Box.whole(())]
+            requests += [ReadRequest(number, 0, box, 0) for box in own_boxes]
+    return requests
+
+
 def holdings_of(sharding, size, layers):
     """What the ranks would tell each other, and the plain values of each schema."""
     schemas, values, kinds, known, schema_of, tables = [], [], [], {}, [], []
     for rank in range(size):
-        boxes = {kind: tuple(cut.box for cut in cuts(each)) for kind, each in _layouts(sharding, rank, size).items()}
+        boxes = boxes_of(sharding, rank, size)
         if (pattern := tuple(map(len, boxes.values()))) not in known:  # The last ranks may have none of a weight.
             state, layouts = rank_state(sharding, rank, size, layers)
             found = capture(state, CaptureOptions("none", layouts, Patterns(None, ""), Patterns(None, ""), False), None)
@@ -124,3 +146,41 @@ def restoring(runtime, state, layouts, rank, size):
     """What `resume` does on one rank. Its `prepare` is all that comes before the first byte of a tensor is read."""
     choice = RestoreOptions(Patterns(None, ""), Patterns(None, ""), None, layouts, True, False, "raise")
     return restorer.Restorer(runtime, SimpleNamespace(rank=rank, size=size), "resume", state, choice, resuming=True)
+
+
+def shared_load(runtime, folder, sharding, size):
+    """Plans a load on every rank, and counts what all read from storage, with the real planner of shared loads."""
+    reader = runtime.run(CheckpointReader.open(runtime.storage, folder))
+
+    @functools.cache  # Replicas want the same.
+    def wanted_for(boxes):
+        ranges = runtime.run(reader.locate(requests_of(reader.catalog, dict(boxes))))
+        bounds = WantedChunks(ranges).bounds_by_file()
+        return bounds, sharing_plan.publish(bounds, size)
+
+    wanted, published = zip(
+        *(wanted_for(tuple(boxes_of(sharding, rank, size).items())) for rank in range(size)), strict=True
+    )
+    began = time.process_time()
+    team_of = sharing_plan.form_teams(published)
+    forming_seconds = time.process_time() - began
+
+    read_by_rank, request_count, planning_seconds = [], 0, 0
+    for rank in range(size):
+        members = team_of.get(rank, [rank])
+        began = time.process_time()
+        fetches = sharing_plan.plan_fetches(wanted[rank], [published[each] for each in members], members.index(rank))
+        planning_seconds = max(planning_seconds, time.process_time() - began)
+        read_by_rank.append(sum(fetch.span.stop - fetch.span.start for fetch in fetches))
+        request_count += len(fetches)
+
+    receipts = [runtime.run(reader.receipt(rank)) for rank in range(reader.head.world_size)]
+    return SimpleNamespace(
+        stored_bytes=sum(file.size for receipt in receipts for file in receipt.files),
+        wanted_bytes=sum(stop - start for own in wanted for bounds in own.values() for start, stop in bounds),
+        read_by_rank=read_by_rank,
+        request_count=request_count,
+        largest_team=max(map(len, team_of.values()), default=1),
+        published_bytes=sum(map(len, published)),
+        seconds=forming_seconds + planning_seconds,
+    )

@@ -36,6 +36,9 @@ LOADS = {
     "HSDP": [("HSDP", 1024), ("FSDP", 512)],
     "FSDP and TP": [("FSDP and TP", 1024), ("FSDP and TP", 512), ("FSDP", 1024)],
 }
+# The loads that are planned on every rank, to count what the ranks read when they share.
+SHARED_LOADS = {"FSDP": [("FSDP and TP", 1024)], "HSDP": [("HSDP", 1024)], "FSDP and TP": []}
+MOST_READ_BY_HSDP = 1.1  # Of the checkpoint's size.
 
 
 @contextlib.contextmanager
@@ -115,6 +118,23 @@ def _plans_a_load(url, sharding, size):
     return found | {"over needed": source.planned_bytes / needed}
 
 
+def _shares_a_load(url, sharding, size):
+    with Runtime(url, None) as runtime:
+        latest = runtime.run(choosing.find_commit(runtime.storage, None))
+        found = llama.shared_load(runtime, latest.folder, sharding, size)
+    over_stored = sum(found.read_by_rank) / found.stored_bytes
+    print(
+        f"  shared load as {sharding} on {size}: all ranks read {over_stored:.3f} of the checkpoint, and unshared "
+        f"{found.wanted_bytes / found.stored_bytes:.3f}; "
+        f"the busiest {max(found.read_by_rank) / statistics.mean(found.read_by_rank):.2f} of the mean; "
+        f"{found.request_count:,} reads of data, {found.request_count / READS_A_SECOND:.0f} s for S3; "
+        f"teams of up to {found.largest_team}; {found.published_bytes / 1e6:.2f} MB gathered; "
+        f"{found.seconds:.2f} CPU s on each rank",
+        flush=True,
+    )
+    return sharding != "HSDP" or over_stored <= MOST_READ_BY_HSDP
+
+
 def _requests_of_one_writer(runtime, agreed, values):
     """One rank's whole share, really encoded and uploaded."""
     own = plan.lay_out(agreed, 1)
@@ -144,10 +164,13 @@ def _one_sharding(sharding, url):
         reads = size * found["requests"]["reads"]
         print(
             f"  load as {other} on {size}: planned in {found['seconds']:.2f} s from {len(found['receipts'])} receipts; "
-            f"{found['over needed']:.2f} of the bytes needed; {reads:,} reads, {reads / READS_A_SECOND:.0f} s for S3",
+            f"unshared, {found['over needed']:.2f} of the bytes needed; "
+            f"{reads:,} reads, {reads / READS_A_SECOND:.0f} s for S3",
             flush=True,
         )
         passed &= found["seconds"] < 2 and len(found["receipts"]) < RANKS
+    for other, size in SHARED_LOADS[sharding]:
+        passed &= in_new_process(_shares_a_load, url, other, size)
     return passed
 
 

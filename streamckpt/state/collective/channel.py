@@ -205,7 +205,7 @@ class Channel:
         outgoing = _as_tensor(bytearray(data.ljust(frame_bytes, b"\0")))
         frames = [bytearray(frame_bytes), bytearray(frame_bytes)]
         options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
-        options.timeout = _time_left(deadline)
+        options.timeout = time_left(deadline)
         incoming = [_as_tensor(frame) for frame in frames]
         # Neither the group nor the work gets a variable here. See `_wait`.
         self._wait(self._pair_groups[partner].allgather([incoming], [outgoing], options))
@@ -216,7 +216,7 @@ class Channel:
         self._connect_all(call, timeout)
         with self._collective(call, timeout) as deadline:
             options = dist.AllreduceOptions()
-            options.timeout = _time_left(deadline)
+            options.timeout = time_left(deadline)
             self._wait(self._ring_group.allreduce([tensor], options))
 
     def deal(
@@ -227,9 +227,14 @@ class Channel:
         incoming = outgoing.new_empty(sum(sizes_in))
         with self._collective(call, timeout) as deadline:
             options = dist.distributed_c10d.AllToAllOptions()
-            options.timeout = _time_left(deadline)
+            options.timeout = time_left(deadline)
             self._wait(self._ring_group.alltoall_base(incoming, outgoing, sizes_in, sizes_out, options))
         return incoming
+
+    def store_for_team(self, first_member: int) -> TimedStore:
+        """A part of the store that is new with each collective, in which one team of ranks can meet."""
+        prefix = f"team/{self._sequence}/{first_member}"
+        return TimedStore(dist.PrefixStore(prefix, self.store.store))  # type: ignore[attr-defined]
 
     def _connect_all(self, call: str, timeout: float) -> None:
         """Connects the group of all ranks on its first use. It is for large tensors."""
@@ -348,7 +353,7 @@ def _as_tensor(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _time_left(deadline: float) -> datetime.timedelta:
+def time_left(deadline: float) -> datetime.timedelta:
     """The time until `deadline`, rounded up. gloo counts whole milliseconds, and takes zero to mean no limit."""
     seconds = max(deadline - time.monotonic(), 0)
     return datetime.timedelta(seconds=seconds, milliseconds=2)

@@ -24,6 +24,7 @@ from streamckpt.format.codec.chunk_codec import Bytes
 from streamckpt.state.collective.channel import Channel
 from streamckpt.state.collective.messages import Messages, encode_message
 from streamckpt.state.collective.store import TimedStore
+from streamckpt.state.collective.team import Team
 from streamckpt.storage import StorageOptions, Url
 
 T = TypeVar("T")
@@ -54,9 +55,9 @@ def union(lists: Iterable[Iterable[T]]) -> list[T]:
 class Ranks:
     """The ranks that save or load together, as one of them sees them.
 
-    All methods but `post`, `peek` and `erase` are collectives, which every rank must call in the same order. Their
-    `call` names what the user asked for, such as "save(step=3)". It appears in errors, and shows when the ranks are out
-    of step.
+    All methods but `team`, `post`, `peek` and `erase` are collectives, which every rank must call in the same order.
+    Their `call` names what the user asked for, such as "save(step=3)". It appears in errors, and shows when the ranks
+    are out of step.
 
     Attributes:
         rank: This process's rank in the group.
@@ -104,6 +105,7 @@ class Ranks:
         """Runs `work` on every rank, and exchanges a report on each result. The other collectives are built on this.
 
         If `work` raises on any rank, this raises on all. The module `messages` has the rules for which error that is.
+        `work` may have collectives of its own. An error from one of those has reached all ranks, and is not sent again.
 
         Args:
             call: The name of the call that the ranks are in.
@@ -119,10 +121,13 @@ class Ranks:
             return result, [report_of(result)]
 
         self.have_failed_together = False
+        was_connected = self._is_connected()
         try:
             result = work()
             report = report_of(result)
         except Exception as error:
+            if self.have_failed_together or (was_connected and not self._is_connected()):
+                raise
             own_error = error
         else:
             messages = self._exchange(call, report=report, failure=None)
@@ -139,6 +144,10 @@ class Ranks:
             # The error's traceback refers to this frame. With the error still in the frame, that would be a reference
             # cycle, which would keep all that `work` held until the next garbage collection.
             del own_error
+
+    def _is_connected(self) -> bool:
+        channel = _channels.get(self._group)
+        return channel is not None and not channel.broken
 
     def _announce_failure(self, call: str, failure: Failure) -> Messages | None:
         """Tells the other ranks of this one's failure, and returns what they say.
@@ -204,6 +213,10 @@ class Ranks:
         sizes_in = channel.deal(torch.tensor(sizes_out, device="cpu"), one_each, one_each, call, self.timeout).tolist()
         incoming = channel.deal(torch.from_numpy(np.concatenate(parts)), sizes_out, sizes_in, call, self.timeout)
         return [part.numpy() for part in incoming.split(sizes_in)]
+
+    def team(self, members: list[int]) -> Team:
+        """This rank's end of a team, not yet connected. All `members` must ask for it after the same collective."""
+        return Team(_channels[self._group].store_for_team(members[0]), members, self.rank, self.timeout)
 
     def post(self, key: str, note: bytes) -> None:
         """Leaves a note for the other ranks in the process group's store. It does not wait for them.

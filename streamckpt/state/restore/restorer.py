@@ -31,6 +31,7 @@ from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.offers import Offers
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.saved_tree import SavedTree
+from streamckpt.state.restore.shared_source import SharedSource
 from streamckpt.state.restore.snapshot_source import SnapshotSource
 from streamckpt.state.restore.source import CheckpointSource
 from streamckpt.state.restore.targets import NewDtype, Targets
@@ -195,6 +196,8 @@ class Restorer:
             )
         if not self._resuming:
             self._attached = read_attached(source)
+        if self._ranks.size > 1:
+            source = SharedSource(self._runtime, reader, self._ranks, self._call, nearer=nearer)
         return self._bind(source)
 
     def _bind(self, source: CheckpointSource, offers: Offers | None = None) -> PreparedRestore:
