@@ -41,8 +41,8 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m bench.peers", description=__doc__)
     parser.add_argument("--races", type=_pattern, default="", help="a regular expression for the races to run")
     parser.add_argument("--contenders", type=_pattern, default="", help="the same for the contenders")
-    parser.add_argument("--rounds", type=_count, help="for every contender; by default each has its own, from 1 to 5")
-    parser.add_argument("--saves", type=_count, help="in each training loop; by default from 1 to 6")
+    parser.add_argument("--rounds", type=_count, help="for every contender; by default each has its own, from 0 to 5")
+    parser.add_argument("--saves", type=_count, help="in each training loop; by default from 1 to 5")
     parser.add_argument("--loads-only", action="store_true", help="in each turn, save once to disk and then load")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     parser.add_argument("--cache", help="keep the trained states in this folder, for the next run")
@@ -56,10 +56,13 @@ def _chosen_races(arguments):
     chosen = {}
     for name, race in races.RACES.items():
         contenders = {}
-        for contender, effort in race.contenders.items():
+        for contender, default_effort in race.contenders.items():
             times_loads = not race.s3 and contender not in (races.NO_SAVE, races.CODECS)
-            if arguments.contenders.search(contender) and (times_loads or not arguments.loads_only):
-                contenders[contender] = _chosen_effort(effort, arguments)
+            if arguments.loads_only and not times_loads:
+                continue
+            effort = _chosen_effort(default_effort, arguments)
+            if effort.rounds and arguments.contenders.search(contender):
+                contenders[contender] = effort
         if contenders and arguments.races.search(name):
             chosen[name] = race._replace(contenders=contenders)
     return chosen

@@ -25,7 +25,7 @@ def draw(results, path):
     setting = f"launch-bound loop, {machine['gpu'] or 'no GPU'}, {machine['cores']} cores"
     axes.set_title(f"Training time lost to a 1 GB checkpoint\n{setting}")
     axes.set_xlabel("seconds: mean and 95% interval")
-    axes.margins(x=0.25)
+    axes.margins(x=0.35)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})

@@ -1,7 +1,7 @@
 """The races of bench.peers: who runs in each, and for how long.
 
 The whole must fit in about 25 minutes on two cores. So the contenders of the main targets have five rounds, those of
-the other targets two or three, and those that only give context have one.
+the other targets two or three, and those that only give context have one, or none if they are slow.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Effort(NamedTuple):
     """How much a contender runs in a race.
 
     Attributes:
-        rounds: How many turns it has, each in new processes.
+        rounds: How many turns it has, each in new processes. With 0 it runs only if `--rounds` is given.
         loop_saves: The saves in a turn's training loop, not counting the job's first. With 0 there is no loop.
         idle_saves: The saves with no training beside them. Without a loop, the job's first save is one of them.
         loads: The cold loads of the last save.
@@ -42,15 +42,15 @@ RACES = {
         {
             "safetensors": Effort(rounds=5, loop_saves=1, idle_saves=1, loads=4),
             "DCP default": Effort(rounds=5, loop_saves=2, idle_saves=1, loads=2),
-            "thread": Effort(rounds=5, loop_saves=6, idle_saves=1, loads=4),
-            RELEASE: Effort(rounds=5, loop_saves=6, idle_saves=1, loads=2),
-            "DCP tuned": Effort(rounds=5, loop_saves=6, idle_saves=1),
-            "sidecar": Effort(rounds=3, loop_saves=6, idle_saves=1),
+            "thread": Effort(rounds=5, loop_saves=5, idle_saves=1, loads=4),
+            RELEASE: Effort(rounds=5, loop_saves=5, idle_saves=1, loads=2),
+            "DCP tuned": Effort(rounds=5, loop_saves=5, idle_saves=1),
+            "sidecar": Effort(rounds=3, loop_saves=5, idle_saves=1),
             "sidecar, overlap all": Effort(rounds=3, loop_saves=2, idle_saves=0),
             "thread, no compression": Effort(rounds=3, idle_saves=3),
             LIMITS: Effort(rounds=3),
             "DCP zstd": Effort(rounds=2),
-            NO_SAVE: Effort(rounds=3, loop_saves=6, idle_saves=0),
+            NO_SAVE: Effort(rounds=3, loop_saves=5, idle_saves=0),
             "DCP tuned further": Effort(rounds=1, loop_saves=2, idle_saves=1),
             "TorchSnapshot": Effort(rounds=1, loop_saves=2, idle_saves=1),
             "torch.save": Effort(rounds=1, loop_saves=2, idle_saves=1),
@@ -72,7 +72,7 @@ RACES = {
             "thread": Effort(rounds=3, idle_saves=3, loads=3),
             RELEASE: Effort(rounds=3, idle_saves=3, loads=3),
             "DCP default": Effort(rounds=1),
-            "DCP tuned": Effort(rounds=1),
+            "DCP tuned": Effort(rounds=0),
             "DCP zstd": Effort(rounds=1),
             "TorchSnapshot": Effort(rounds=1),
             "torch.save": Effort(rounds=1),
@@ -86,7 +86,7 @@ RACES = {
             "thread": Effort(rounds=3, idle_saves=4),
             "DCP default": Effort(rounds=3),
             "sidecar": Effort(rounds=1, idle_saves=4),
-            "DCP tuned": Effort(rounds=1),
+            "DCP tuned": Effort(rounds=0),
         },
     ),
     "LoRA": Race(
@@ -96,7 +96,7 @@ RACES = {
             "thread, incremental": Effort(rounds=1),
             "thread, trainable only": Effort(rounds=1),
             "DCP default": Effort(rounds=1),
-            "DCP tuned": Effort(rounds=1),
+            "DCP tuned": Effort(rounds=0),
             "safetensors, trainable only": Effort(rounds=1),
         },
     ),
@@ -114,8 +114,8 @@ RACES = {
         "gpt2",
         {
             "thread": Effort(rounds=2),
-            "DCP default": Effort(rounds=1, idle_saves=1),
-            LIMITS: Effort(rounds=1),
+            "DCP default": Effort(rounds=0),
+            LIMITS: Effort(rounds=0),
         },
         s3=True,
     ),
