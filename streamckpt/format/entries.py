@@ -190,14 +190,14 @@ class Catalog(Struct, frozen=True, weakref=True):
         return (Shard(holder, Box.whole(entry.shape)),)
 
     def share_equal_parts(self) -> None:
-        """Makes the tensors' equal names, dtypes and shapes one object each.
+        """Makes the equal names, dtypes and shapes of tensors and slots one object each.
 
         Parsing gives each entry its own, and those are half of its memory.
         """
         shared: dict[Any, Any] = {}
         share = shared.setdefault
         for number, entry in enumerate(self.entries):
-            if type(entry) is Tensor:
+            if type(entry) is Tensor or type(entry) is Slot:
                 path = tuple(map(share, entry.path, entry.path))
                 dtype = share(entry.dtype, entry.dtype)
                 shape = share(entry.shape, entry.shape)

@@ -77,6 +77,8 @@ async def read_meta(storage: Storage, folder: str) -> tuple[Envelope[MetaHead], 
     with naming_file(storage, key):
         meta.check(envelope.head)
     meta.catalog.share_equal_parts()
+    for number, value in meta.values.items():
+        meta.values[number] = value.copy()  # As parsed, it keeps the whole file in memory.
     return envelope, meta
 
 

@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 
 from streamckpt.base.errors import CorruptCheckpointError, StateMismatchError
 from streamckpt.format.entries import Container, Entry, Slot, Tensor
@@ -13,9 +14,10 @@ from streamckpt.format.names import EntryPath, decode_key, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.module import ParameterMember
 from streamckpt.state.adapters.parameter_state import is_shaped_like_parameter, member_part, state_part
-from streamckpt.state.restore.bind_optimizer_dict import build_items
+from streamckpt.state.restore.bind_optimizer_dict import ItemBuilders, build_items
 from streamckpt.state.restore.binding import BindContext, BindEntry, Binding, Builder
 from streamckpt.state.restore.saved_optimizer import SavedSlot
+from streamckpt.state.restore.targets import ReadyValue
 from streamckpt.state.tensors.bits import DTYPES
 from streamckpt.state.tensors.shards import is_dense, is_dtensor, unplaced
 from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD
@@ -27,6 +29,16 @@ class PairedMember(NamedTuple):
 
     member: ParameterMember
     saved: SavedSlot
+
+
+class _StateBuilder(Struct, frozen=True, gc=False):
+    """The builder of one parameter's state. A closure would give the garbage collector four objects to go through."""
+
+    builders: ItemBuilders
+    kept: dict[Any, Any]  # The live items that stay.
+
+    def __call__(self) -> dict[Any, Any]:
+        return build_items(self.builders) | self.kept
 
 
 def bind_parameter_state(
@@ -72,7 +84,7 @@ def bind_parameter_state(
             kept[decode_key(key, VALUE_CODEC)] = value
     if first.slot.keys is None and not kept:  # It had not been stepped when it was saved.
         return lambda: None
-    return lambda: build_items(builders) | kept
+    return _StateBuilder(builders, kept)
 
 
 def _has_only_others_state(binding: Binding, saved: SavedSlot) -> bool:
@@ -110,7 +122,7 @@ def _bind_item(
             bind_entry(node.path, node, state_part(pair.member, parameter, target), context)
             for pair, node in zip(pairs, nodes, strict=True)
         ]
-        return (lambda: target) if any(parts) else None
+        return ReadyValue(target) if any(parts) else None
 
     if isinstance(entry, Container) and entry.type in (TENSOR, LOCAL_SHARD):
         like = member_part(pairs[0].member, parameter)
@@ -126,8 +138,8 @@ def _bind_item(
     # It may be about this rank's part of a flat parameter. The members that it had no part of then do not count.
     own_nodes = [node for pair, node in zip(pairs, nodes, strict=True) if pair.saved.is_own]
     builders = [bind_entry(node.path, node, live, context) for node in own_nodes or nodes]
-    if builders[0] is None:
-        return None
+    if builders[0] is None or len(builders) == 1:
+        return builders[0]
     return lambda: _common_value(path, [builder() for builder in builders if builder])
 
 

@@ -46,7 +46,7 @@ class _Filled(Struct, frozen=True, gc=False):
     local: torch.Tensor  # As in `LocalShards`, or the tensor itself if that is a plain one.
 
 
-class _Ready(Struct, frozen=True, gc=False):
+class ReadyValue(Struct, frozen=True, gc=False):
     """Gives a value that is known already. It is as `lambda: value`, in a sixth of the memory."""
 
     value: Any
@@ -116,7 +116,7 @@ class Targets:
             else:
                 self._ledger.mismatches.append(TieMismatch(path, earlier.path))
         if _can_fill_directly(live):
-            return _Ready(live)
+            return ReadyValue(live)
         return functools.partial(_copy_back, shards.local, live)
 
     def _hold_the_same(self, first: SavedCopy, second: SavedCopy) -> bool:
