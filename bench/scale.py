@@ -36,9 +36,7 @@ LOADS = {
     "HSDP": [("HSDP", 1024), ("FSDP", 512)],
     "FSDP and TP": [("FSDP and TP", 1024), ("FSDP and TP", 512), ("FSDP", 1024)],
 }
-# The loads that are planned on every rank, to count what the ranks read when they share.
-SHARED_LOADS = {"FSDP": [("FSDP and TP", 1024)], "HSDP": [("HSDP", 1024)], "FSDP and TP": []}
-MOST_READ_BY_HSDP = 1.1  # Of the checkpoint's size.
+MOST_READ = 1.1  # Of the checkpoint's size, by all ranks of HSDP together.
 
 
 @contextlib.contextmanager
@@ -132,7 +130,7 @@ def _shares_a_load(url, sharding, size):
         f"{found.seconds:.2f} CPU s on each rank",
         flush=True,
     )
-    return sharding != "HSDP" or over_stored <= MOST_READ_BY_HSDP
+    return over_stored <= MOST_READ
 
 
 def _requests_of_one_writer(runtime, agreed, values):
@@ -169,8 +167,8 @@ def _one_sharding(sharding, url):
             flush=True,
         )
         passed &= found["seconds"] < 2 and len(found["receipts"]) < RANKS
-    for other, size in SHARED_LOADS[sharding]:
-        passed &= in_new_process(_shares_a_load, url, other, size)
+    if sharding == "HSDP":
+        passed &= in_new_process(_shares_a_load, url, sharding, RANKS)
     return passed
 
 
