@@ -3,13 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 STORES := $(CURDIR)/.venv/stores
-BUILD := pyproject.toml hatch_build.py streamckpt/format/codec/planes.c
+BUILD := pyproject.toml hatch_build.py streamckpt/format/codec/build.py $(wildcard streamckpt/format/codec/c/*)
 
 # The Python version and the processor of the GPU machine, for gpu-wheels.
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
-.PHONY: demo test test-slow test-integrations test-stores lint docs bench bench-scale gpu-wheels
+.PHONY: demo test test-slow test-integrations test-kernel test-stores lint docs bench bench-scale gpu-wheels
 
 demo: .venv/demo-ready
 	$(BIN)/streamckpt demo $(URL)
@@ -22,6 +22,9 @@ test-slow: .venv/dev-ready
 
 test-integrations: .venv/integrations-ready
 	$(BIN)/pytest -n 2 -q tests/integrations $(ARGS)
+
+test-kernel: .venv/dev-ready
+	$(BIN)/pytest -n 2 -q tests/kernel $(ARGS)
 
 test-stores: .venv/dev-ready .venv/stores/python-ready .venv/stores/node-ready
 	PATH="$(STORES)/node/node_modules/.bin:$$PATH" PYTHONPATH="$(STORES)/python" $(BIN)/pytest -q tests/stores $(ARGS)
@@ -49,7 +52,7 @@ gpu-wheels:
 	rm -rf .whl
 	$(PYTHON) -m pip download -q -d .whl --only-binary=:all: --python-version $(GPU_PYTHON) --implementation cp \
 		$(foreach tag,manylinux2014 manylinux_2_17 manylinux_2_28,--platform $(tag)_$(GPU_ARCH)) \
-		-r bench/gpu/wheels.txt $(if $(filter 3.11 3.12 3.13,$(GPU_PYTHON)),backports.zstd)
+		-r bench/gpu/wheels.txt
 	du -sh .whl
 
 .venv/torch-ready:

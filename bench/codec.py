@@ -1,4 +1,5 @@
-"""The codec against ZipNN, on one core. Ours includes its checksum, and ZipNN has none."""
+"""The codec against ZipNN, on one core. Ours includes its checksum, and copies what it decodes to its place in main
+memory. ZipNN has no checksum, and leaves its result in a buffer of its own."""
 
 import ctypes
 import itertools
@@ -11,82 +12,105 @@ import torch
 
 from bench.tensors import tensors_of
 from bench.work import WORKS
-from streamckpt.format.codec import chunk_codec, planes
+from streamckpt.format.codec import chunk_codec, kernel
+from streamckpt.format.codec.chunk_codec import CHUNK_SIZE, Placement, RawChunk
 
 _SAMPLE = 192 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_ZIPNN_CHUNK = 4 << 20
+_BATCH = 4 << 20  # The codecs take turns after so many bytes. ZipNN is fastest on inputs of this size.
+_PASSES = 3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class Ours:
-    chunk = chunk_codec.CHUNK_SIZE
+    """`encode` returns the stored bytes, and a note for `decode`. That returns the raw bytes, in `place` if it can."""
 
     def __init__(self, dtype):
-        self._width, self._out = dtype.itemsize, np.empty(self.chunk + chunk_codec.SLACK, np.uint8)
+        self._width = dtype.itemsize
+        self._out = np.empty(_BATCH + chunk_codec.SLACK, np.uint8)
 
     def encode(self, raw):
-        return chunk_codec.checksum(raw), self._out[: chunk_codec.encode(raw, self._width, self._out)]
+        chunks = [RawChunk(data, self._width, has_wide_exponent=True) for data in raw.reshape(-1, CHUNK_SIZE)]
+        encoded = chunk_codec.encode_batch(chunks, self._out)
+        return self._out[: sum(chunk.stored for chunk in encoded)], encoded
 
-    def decode(self, checksum, stored):
-        return chunk_codec.decode(stored, self.chunk, checksum)
+    def decode(self, stored, encoded, place):
+        address = place.ctypes.data
+        for checksum, size in encoded:
+            chunk_codec.decode(stored[:size], CHUNK_SIZE, checksum, [Placement(0, CHUNK_SIZE, address)])
+            stored = stored[size:]
+            address += CHUNK_SIZE
+        return place
 
 
-@mock.patch.object(planes, "kernel", None)
-def _without_kernel(method, *arguments):
-    return method(*arguments)
-
-
-class NumPyOnly(Ours):
+class WithoutCompiler(Ours):
     def encode(self, raw):
-        return _without_kernel(super().encode, raw)
+        with mock.patch.object(kernel, "in_use", None):
+            return super().encode(raw)
 
-    def decode(self, checksum, stored):
-        return _without_kernel(super().decode, checksum, stored)
+    def decode(self, stored, encoded, place):
+        with mock.patch.object(kernel, "in_use", None):
+            return super().decode(stored, encoded, place)
+
+
+class ReadWithoutCompiler(WithoutCompiler):
+    encode = Ours.encode
 
 
 class ZipNN:
-    chunk = _ZIPNN_CHUNK
-
     def __init__(self, dtype):
         import zipnn
 
         self._codec = zipnn.ZipNN(input_format="byte", bytearray_dtype=str(dtype).removeprefix("torch."), threads=1)
 
     def encode(self, raw):
-        return None, self._codec.compress(raw.data)
+        return self._codec.compress(raw.data), None
 
-    def decode(self, _, stored):
+    def decode(self, stored, note, place):
         return self._codec.decompress(stored.data)
 
 
-CODECS = {"streamckpt": Ours, "streamckpt, NumPy only": NumPyOnly, "ZipNN": ZipNN}
+CODECS = {
+    "streamckpt": Ours,
+    "streamckpt, no compiler": WithoutCompiler,
+    "streamckpt, only read with no compiler": ReadWithoutCompiler,
+    "ZipNN": ZipNN,
+}
+
+
+def _one_pass(coders, batches):
+    """The seconds and the stored bytes of each codec, by its name and the measure."""
+    totals = Counter()
+    stored = {}
+    buffers = {name: batches.copy() for name in coders}  # ZipNN alters its input.
+    turns = list(itertools.product(range(len(batches)), coders.items()))
+    for row, (name, coder) in turns:
+        began = time.perf_counter()
+        data, note = coder.encode(buffers[name][row])
+        totals[name, "encode"] += time.perf_counter() - began
+        totals[name, "size"] += len(data)
+        stored[name, row] = (np.frombuffer(data, np.uint8).copy(), note)
+    for buffer in buffers.values():
+        buffer.fill(0)
+    for row, (name, coder) in turns:
+        began = time.perf_counter()
+        decoded = coder.decode(*stored[name, row], buffers[name][row])
+        totals[name, "decode"] += time.perf_counter() - began
+        assert np.array_equal(np.frombuffer(decoded, np.uint8), batches[row])
+    return totals
 
 
 def run(work, cache):
-    """On the model's weights. They take turns every 4 MiB, so that all meet the same machine."""
+    """The samples by codec and measure, on the model's weights."""
     tensors = tensors_of({"model": WORKS[work](cache, "cpu").state["model"]}).values()
     weights = torch.cat([tensor.reshape(-1).cpu() for tensor in tensors])
-    raw = weights.view(torch.uint8).numpy()[-_SAMPLE:].reshape(-1, _ZIPNN_CHUNK)
+    batches = weights.view(torch.uint8).numpy()[-_SAMPLE:].reshape(-1, _BATCH)
     # Freed memory stays with the process. Otherwise each codec pays for page faults that depend on the one before it.
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     coders = {name: kind(weights.dtype) for name, kind in CODECS.items()}
-    found = {name: defaultdict(list) for name in coders}
-    for _ in range(3):
-        inputs, stored, totals = {name: raw.copy() for name in coders}, defaultdict(list), Counter()  # ZipNN alters it.
-        for row, (name, coder) in itertools.product(range(len(raw)), coders.items()):
-            for chunk in inputs[name][row].reshape(-1, coder.chunk):
-                began = time.perf_counter()
-                checksum, data = coder.encode(chunk)
-                totals[name, "encode"] += time.perf_counter() - began
-                totals[name, "size"] += len(data)
-                stored[name, row].append((checksum, np.frombuffer(data, np.uint8).copy()))
-        for row, (name, coder) in itertools.product(range(len(raw)), coders.items()):
-            for (checksum, data), chunk in zip(stored[name, row], raw[row].reshape(-1, coder.chunk), strict=True):
-                began = time.perf_counter()
-                back = coder.decode(checksum, data)
-                totals[name, "decode"] += time.perf_counter() - began
-                assert np.array_equal(np.frombuffer(back, np.uint8), chunk)
-        for (name, measure), total in totals.items():
-            found[name][measure].append(total / raw.size if measure == "size" else raw.size / total / 1e9)
-    return found
+    samples = {name: defaultdict(list) for name in coders}
+    for _ in range(_PASSES):
+        for (name, measure), total in _one_pass(coders, batches).items():
+            samples[name][measure].append(total / batches.size if measure == "size" else batches.size / total / 1e9)
+    return samples

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,7 +15,11 @@ from pathlib import Path
 
 def build_kernel(tree):
     """Builds the codec's kernel beside its source, in a tree of any commit."""
-    (source,) = Path(tree, "streamckpt").rglob("planes.c")
+    build_script = Path(tree, "streamckpt/format/codec/build.py")
+    if build_script.exists():
+        runpy.run_path(str(build_script))["build_all"]()
+        return
+    (source,) = Path(tree, "streamckpt").rglob("planes.c")  # The first release has this one file.
     compiler = shlex.split(os.environ.get("CC") or "cc")
     subprocess.run([*compiler, "-O3", "-shared", "-fPIC", source, "-o", source.with_name("libplanes.so")], check=True)
 
@@ -56,10 +61,11 @@ def main():
         Path(arguments[0]).write_text(json.dumps(describe()))
     else:
         build_kernel(".")
-        from streamckpt.format.codec import planes
+        from streamckpt.format.codec import kernel
 
-        if not planes.kernel:
-            sys.exit("The kernel was built, but does not load.")
+        if not kernel.in_use:
+            sys.exit("The kernel was not built, or does not load.")
+        print(f"The {kernel.in_use.name} kernel is in use.")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from streamckpt.cli.arguments import JsonFlag, StoragePairs, parse_storage_optio
 from streamckpt.cli.doctor_checks import (
     Finding,
     check_access,
+    check_codec,
     check_memory,
     check_sidecar,
     check_throughput,
@@ -84,7 +85,14 @@ def _run_checks(
     lock_bytes = None if memory.failed else state_bytes
     gpu = _try_check(lambda: _check_gpus_if_any(lock_bytes))
 
-    return {"storage": storage, "throughput": throughput, "memory": memory, "sidecar": sidecar, "gpu": gpu}
+    return {
+        "storage": storage,
+        "throughput": throughput,
+        "codec": check_codec(),
+        "memory": memory,
+        "sidecar": sidecar,
+        "gpu": gpu,
+    }
 
 
 def _try_check(check: Callable[[], Finding]) -> Finding:

@@ -1,4 +1,4 @@
-"""The doctor's checks that need no torch: storage, host memory and the sidecar.
+"""The doctor's checks that need no torch: storage, the codec, host memory and the sidecar.
 
 A check returns a `Finding`, or raises a `CheckpointError` if it fails.
 """
@@ -17,6 +17,7 @@ from streamckpt.engine.host import memory
 from streamckpt.engine.host.arena import Arena
 from streamckpt.engine.host.runtime import Runtime, map_concurrently
 from streamckpt.engine.run.probe import Probe, new_token, probe_key
+from streamckpt.format.codec import kernel
 from streamckpt.sidecar.client import SidecarClient
 from streamckpt.sidecar.launch import DAEMON_VARIABLE, address_of
 from streamckpt.storage import Storage
@@ -111,6 +112,17 @@ async def check_throughput(storage: Storage, size: int) -> Finding:
         f"{name_size(size)} written durably at {name_size(write_rate)}/s, "
         f"and read back at {name_size(read_rate)}/s, perhaps from a cache",
     )
+
+
+def check_codec() -> Finding:
+    """Says which build of the C kernel is in use."""
+    if kernel.in_use is None:
+        return Finding(
+            "warning",
+            "no C kernel is in use, so NumPy and zstd do its work at a fraction of the speed; "
+            "install a C compiler, and reinstall streamckpt with --force-reinstall --no-deps --no-cache-dir",
+        )
+    return Finding("ok", f"the {kernel.in_use.name} kernel is in use")
 
 
 def check_memory(state_bytes: int | None) -> Finding:

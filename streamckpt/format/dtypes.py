@@ -41,6 +41,9 @@ SAFETENSORS_NAMES = {
     "uint64": "U64",
 }
 
+# The dtypes whose words are floats with 8 bits of exponent.
+WIDE_EXPONENT_DTYPES = frozenset({"float32", "bfloat16", "complex64", "bcomplex32"})
+
 _CARRIERS_BY_SIZE = {1: "u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
 
 

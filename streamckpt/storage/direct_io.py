@@ -1,16 +1,18 @@
 """Large reads and writes of a local disk that bypass the page cache, with O_DIRECT.
 
 Filling that cache costs more processor time than encoding does. Direct I/O needs the address, the file offset and the
-length to be whole pages, and whatever cannot meet that goes through the cache after all. Network and FUSE mounts always
-keep their cache, since without it each call would wait for a round trip.
+length to be whole pages. aiofiles has no say in those, so this module makes its own calls. Network and FUSE mounts
+always keep their cache, since without it each call would wait for a round trip.
 """
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import fcntl
 import os
 import threading
+from collections.abc import AsyncIterator
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from streamckpt.format.codec.chunk_codec import Bytes
 from streamckpt.storage.base import Block
 
 _PAGE_SIZE = 4096
-_LARGE_SIZE = 1 << 20  # A read or a block of this size is worth a direct call of its own.
+LARGE_SIZE = 1 << 20  # A read or a block of this size is worth a direct call of its own.
 _BUFFER_SIZE = 4 << 20  # Other blocks are gathered into writes of this size.
 
 
@@ -34,15 +36,15 @@ def _aligned_buffer(size: int) -> Bytes:
     return room[start : start + size]
 
 
-def _is_on_disk(descriptor: int) -> bool:
-    """Whether the file lies on a block device, and not on a network, FUSE or overlay mount."""
-    device = os.fstat(descriptor).st_dev
+def is_on_disk(file: int | str) -> bool:
+    """Whether a file, given by its descriptor or path, lies on a block device, and not on a network or other mount."""
+    device = os.stat(file).st_dev
     return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
 
 
 def _start_direct(descriptor: int) -> bool:
     """Switches a file to direct I/O if it lies on a disk that allows that, and returns whether it did."""
-    if not hasattr(os, "O_DIRECT") or not _is_on_disk(descriptor):
+    if not hasattr(os, "O_DIRECT") or not is_on_disk(descriptor):
         return False
     return _set_flags(descriptor, os.O_DIRECT)
 
@@ -64,37 +66,38 @@ def _set_flags(descriptor: int, flags: int) -> bool:
     return True
 
 
-def read_range(path: str, start: int, stop: int, direct: bool) -> Block:
-    """Bytes [start, stop) of a file, or fewer where it ends earlier. With `direct`, a large range skips the cache."""
-    with open(path, "rb") as file:
-        if stop - start >= _LARGE_SIZE:
-            block = _read_pages(file.fileno(), start, stop, direct)
-            if block is not None:
-                return block
-            _stop_direct(file.fileno())
-        file.seek(start)
-        return file.read(stop - start)
+def read_range(path: str, start: int, stop: int) -> Block | None:
+    """Bytes [start, stop) of a file, or fewer where it ends earlier. None if they cannot be read past the cache.
 
-
-def _read_pages(descriptor: int, start: int, stop: int, direct: bool) -> Block | None:
-    """Reads the whole pages around a range in one call. Returns the range, or None if that was refused or cut short.
-
-    This pays even without `direct`: NumPy asks for huge pages, so its buffer takes far fewer faults than bytes would.
+    It reads the whole pages around them in one call.
     """
-    is_direct = direct and _start_direct(descriptor)
-    page_start = start - start % _PAGE_SIZE
-    stop = min(stop, os.fstat(descriptor).st_size)
-    length = max(stop - page_start, 0)
-    buffer = _aligned_buffer(length + _to_page_boundary(stop))
-    try:
-        count = os.preadv(descriptor, [buffer.data], page_start)
-    except OSError as error:
-        if is_direct and error.errno == errno.EINVAL:  # The disk wants another alignment.
+    with open(path, "rb", buffering=0) as file:
+        if not _start_direct(file.fileno()):
             return None
-        raise
+        page_start = start - start % _PAGE_SIZE
+        stop = min(stop, os.fstat(file.fileno()).st_size)
+        length = max(stop - page_start, 0)
+        buffer = _aligned_buffer(length + _to_page_boundary(stop))
+        try:
+            count = os.preadv(file.fileno(), [buffer.data], page_start)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # The disk wants another alignment.
+                return None
+            raise
     if count < length:
         return None
     return buffer[start - page_start : length].data
+
+
+async def write_file(path: str, blocks: AsyncIterator[Block]) -> None:
+    """Writes the blocks into an existing, empty file on a disk, and makes it durable."""
+    file = await asyncio.to_thread(Appender, path)
+    try:
+        async for block in blocks:
+            await asyncio.to_thread(file.write, block)
+        await asyncio.to_thread(file.sync)
+    finally:
+        await asyncio.to_thread(file.close)
 
 
 class Appender:
@@ -117,7 +120,7 @@ class Appender:
             if self._direct is False:
                 self._flush(data)
                 return
-            if len(data) >= _LARGE_SIZE and self._lines_up(data):
+            if len(data) >= LARGE_SIZE and self._lines_up(data):
                 data = self._write_without_copy(data)
             while len(data):
                 data = self._buffer_some(data, _BUFFER_SIZE - self._buffered)

@@ -20,8 +20,8 @@ from typing import Any
 
 import aiofiles.os
 
+from streamckpt.storage import buffered_io, direct_io
 from streamckpt.storage.base import Block, ReplaceCheck, Storage
-from streamckpt.storage.direct_io import Appender, read_range
 from streamckpt.storage.lookup_cache import cached_miss_seconds, past_cached_miss
 
 # This backend's one option. With it, the sidecar gives files the permissions that the trainer would have given them.
@@ -55,18 +55,21 @@ class LocalStorage(Storage):
     _ACCESS_REMEDY = "Check the folder's permissions, or choose another."
 
     async def _read(self, key: str, start: int, stop: int) -> Block:
-        # Ranks that read the same bytes gain more from sharing the page cache than from bypassing it.
-        direct = not self._has_neighbours
         path = self.url_of(key)
-        read = functools.partial(read_range, path, start, stop, direct)
-        return await asyncio.to_thread(past_cached_miss, path, read)
+        # Ranks that read the same bytes gain more from sharing the page cache than from bypassing it.
+        if stop - start >= direct_io.LARGE_SIZE and not self._has_neighbours:
+            read_directly = functools.partial(direct_io.read_range, path, start, stop)
+            block = await asyncio.to_thread(past_cached_miss, path, read_directly)
+            if block is not None:
+                return block
+        return await buffered_io.read_range(path, start, stop)
 
     async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
         async with self._temporary_file(key, _one_block(data)) as temporary:
             await asyncio.to_thread(_publish, temporary, self.url_of(key), exclusive=exclusive)
 
     async def _stream(self, key: str, blocks: AsyncIterator[Block]) -> None:
-        async with self._temporary_file(key, blocks) as temporary:
+        async with self._temporary_file(key, blocks, is_data=True) as temporary:
             await asyncio.to_thread(_publish, temporary, self.url_of(key), exclusive=False)
 
     async def _replace(self, key: str, data: bytes, allowed: ReplaceCheck) -> None:
@@ -84,18 +87,21 @@ class LocalStorage(Storage):
                 raise FileExistsError("another writer is replacing it") from None
 
     @contextlib.asynccontextmanager
-    async def _temporary_file(self, key: str, blocks: AsyncIterator[Block]) -> AsyncIterator[str]:
-        """Writes and syncs the blocks under a temporary name, yields that path, and then removes it if it is left."""
+    async def _temporary_file(
+        self, key: str, blocks: AsyncIterator[Block], *, is_data: bool = False
+    ) -> AsyncIterator[str]:
+        """Writes and syncs the blocks under a temporary name, yields that path, and then removes it if it is left.
+
+        A file that `is_data` may be large, and so is written past the page cache where that pays.
+        """
         temporary = _temporary_path(self.url_of(key))
         umask = self._options.get(UMASK_OPTION)
         try:
-            file = await asyncio.to_thread(_create_file, temporary, root=self.url, umask=umask)
-            try:
-                async for block in blocks:
-                    await asyncio.to_thread(file.write, block)
-                await asyncio.to_thread(file.sync)
-            finally:
-                await asyncio.to_thread(file.close)
+            await asyncio.to_thread(_create_file, temporary, root=self.url, umask=umask)
+            if is_data and await asyncio.to_thread(direct_io.is_on_disk, temporary):
+                await direct_io.write_file(temporary, blocks)
+            else:
+                await buffered_io.write_file(temporary, blocks)
             yield temporary
         finally:
             with contextlib.suppress(OSError):
@@ -159,8 +165,8 @@ async def _one_block(data: bytes) -> AsyncIterator[Block]:
     yield data
 
 
-def _create_file(path: str, *, root: str, umask: int | None) -> Appender:
-    """Creates an empty file and the folders above it, and opens it for writing."""
+def _create_file(path: str, *, root: str, umask: int | None) -> None:
+    """Creates an empty file and the folders above it."""
     tries_left = _CREATE_TRIES
     while True:
         try:
@@ -173,7 +179,7 @@ def _create_file(path: str, *, root: str, umask: int | None) -> Appender:
             if tries_left == 0:
                 raise
         else:
-            return Appender(path)
+            return
 
 
 def _make_folder(folder: str, root: str, umask: int | None) -> None:

@@ -27,6 +27,7 @@ from streamckpt.sidecar.framing import Connection
 from tests.campaign import damage
 from tests.state import test_typed_values as typed_values
 from tests.support import low_precision, models, sidecars
+from tests.support.chunks import bytes_of, encode_tensor
 from tests.support.formats import read_json, write_json
 from tests.support.ranks import passes_on_ranks
 
@@ -181,9 +182,8 @@ def typed_records(folder, count, seed=0):
 def _chunks(count, seed):
     chance, counts, samples = random.Random(seed), Counter(), []
     torch.manual_seed(seed)
-    for tensor in (torch.randn(3000), torch.randn(3000).bfloat16(), torch.zeros(3000).double()):
-        raw, out = tensor.view(torch.uint8).numpy(), np.empty(tensor.nbytes + chunk_codec.SLACK, np.uint8)
-        samples.append((raw, out[: chunk_codec.encode(raw, tensor.itemsize, out)].tobytes()))
+    for tensor in (torch.randn(3000), torch.randn(3000).bfloat16(), torch.zeros(3000).double(), torch.randn(3000) > 0):
+        samples.append((bytes_of(tensor), encode_tensor(tensor).tobytes()))
     _cap_memory()
     for _ in range(count):
         raw, good = chance.choice(samples)

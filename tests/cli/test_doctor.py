@@ -1,10 +1,12 @@
 """`streamckpt doctor`. Its checks of a GPU are tested in tests/gpu."""
 
 import secrets
+import shutil
 
 import pytest
 import torch
 
+from tests.support.chunks import KERNELS, using
 from tests.support.faults import disk_full
 from tests.support.proxy import proxy
 
@@ -16,6 +18,7 @@ def test_a_healthy_machine_passes_and_no_file_stays(disk_or_s3, sidecar, call):
     assert statuses == {
         "storage": "ok",
         "throughput": "ok",
+        "codec": "ok" if shutil.which("cc") else "warning",
         "memory": "ok",
         "sidecar": "ok",
         "gpu": "ok" if torch.cuda.is_available() else "skipped",
@@ -28,7 +31,16 @@ def test_it_reports_all_that_fails(run, call):
         result = call("doctor", run, "--state-size", "900tb")
     assert result.code == 1
     names_and_statuses = [line.split()[:2] for line in result.out.splitlines()]
-    assert names_and_statuses[:3] == [["storage", "failed"], ["throughput", "skipped"], ["memory", "failed"]]
+    assert names_and_statuses[:2] == [["storage", "failed"], ["throughput", "skipped"]]
+    assert ["memory", "failed"] in names_and_statuses
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_it_says_which_kernel_is_in_use(run, call, name):
+    with using(name):
+        result = call("doctor", run, "--size", "1kB", "--json")
+    assert result.code == 0
+    assert name in result.json["checks"]["codec"]["detail"].lower()
 
 
 @pytest.mark.parametrize("is_full", [False, True])

@@ -79,14 +79,14 @@ def test_with_a_frozen_base_later_saves_write_under_3_percent_also_after_a_resta
 
 def test_unchanged_chunks_are_neither_encoded_nor_read_and_references_go_straight_to_data(run, monkeypatch):
     train(run, [1, 2])
-    encode = chunk_codec.encode
+    encode_batch = chunk_codec.encode_batch
     encoded_sizes = []
 
-    def encode_and_note(raw, *arguments, **options):
-        encoded_sizes.append(len(raw))
-        return encode(raw, *arguments, **options)
+    def encode_and_note(chunks, *arguments, **options):
+        encoded_sizes.extend(len(chunk.data) for chunk in chunks)
+        return encode_batch(chunks, *arguments, **options)
 
-    monkeypatch.setattr(chunk_codec, "encode", encode_and_note)
+    monkeypatch.setattr(chunk_codec, "encode_batch", encode_and_note)
     state = version(0)
     with Checkpointer(run, state, incremental=True) as ckpt:
         ckpt.resume()

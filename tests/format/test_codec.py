@@ -1,5 +1,6 @@
-"""A chunk comes back exactly, with or without the C kernel. It compresses what can be, and damage is refused."""
+"""A chunk comes back exactly, with any build of the C kernel or with none. Damage is refused, and reaches nothing."""
 
+import contextlib
 import shutil
 import struct
 from unittest import mock
@@ -7,156 +8,236 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import xxhash
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
 from streamckpt import CorruptCheckpointError
-from streamckpt.format.codec import chunk_codec, planes, zstd
+from streamckpt.format.codec import chunk_codec, kernel, lanes, tiers
+from streamckpt.format.codec.chunk_codec import Placement, RawChunk
 from tests.support import formats
+from tests.support.chunks import FLOATS, KERNELS, bytes_of, chunk_of, encode, encode_tensor, normal, using
 
-FLOATS_IN_A_CHUNK = 1 << 18
-
-
-def encode(raw, width, **options):
-    """The encoded bytes of a chunk."""
-    out = np.empty(len(raw) + chunk_codec.SLACK, np.uint8)
-    size = chunk_codec.encode(raw, width, out, **options)
-    return out[:size]
+BUILDS = [name for name in KERNELS if name != "numpy"]
+needs_kernel = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
-def decode(stored, raw):
+def decode(stored, raw, placements=()):
     """Decodes `stored` with the size and the checksum of `raw`."""
-    return chunk_codec.decode(stored, len(raw), chunk_codec.checksum(raw)).tobytes()
-
-
-def bytes_of(tensor):
-    return tensor.view(torch.uint8).numpy()
+    return chunk_codec.decode(stored, len(raw), xxhash.xxh3_128_hexdigest(raw), placements).tobytes()
 
 
 def at_odd_address(array):
     return np.concatenate([array[:1], array])[1:]
 
 
-def normal(count=FLOATS_IN_A_CHUNK):
-    """The same normally distributed floats at every call."""
-    return torch.randn(count, generator=torch.Generator().manual_seed(0))
+def only_in_the_kernel():
+    return mock.patch.multiple(lanes, encode=None, decode=None)
 
 
-def weights():
-    return normal() * 0.02
+def assert_all_read_it(stored, raw):
+    assert formats.decode(stored.tobytes(), len(raw)) == raw.tobytes()  # By the specification alone.
+    for name in KERNELS:
+        with using(name):
+            assert decode(at_odd_address(stored), raw) == raw.tobytes(), name
 
 
-def noise():
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(256, (4 * FLOATS_IN_A_CHUNK,), dtype=torch.uint8, generator=generator).view(torch.float32)
+@needs_kernel
+def test_the_fastest_build_that_this_processor_can_run_is_in_use():
+    with open("/proc/cpuinfo") as file:
+        features = set(file.read().split())
+    needs = {"avx512": "avx512_vbmi2", "avx2": "avx2", "neon": "asimd"}
+    expected = [name for name, feature in needs.items() if feature in features]
+
+    assert [*expected, "portable"] == BUILDS
+    assert kernel.in_use.name == BUILDS[0]
+
+
+@needs_kernel
+@pytest.mark.parametrize("count", [513, 1000, 4097, 65_599, 1 << 18])
+@pytest.mark.parametrize("kind", FLOATS)
+def test_every_build_codes_floats_by_itself_and_into_the_same_bytes(kind, count):
+    chunk = chunk_of(FLOATS[kind](count))
+    chunk = chunk._replace(data=at_odd_address(chunk.data))
+    encodings = set()
+    for name in BUILDS:
+        with using(name), only_in_the_kernel():
+            stored = encode(chunk)
+            assert decode(stored, chunk.data) == chunk.data.tobytes()
+        encodings.add(stored.tobytes())
+
+    assert len(encodings) == 1
+    assert_all_read_it(stored, chunk.data)
+
+
+@needs_kernel
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_kernels_checksum_is_that_of_the_xxhash_package_at_any_length(name):
+    noise = np.random.default_rng(0).integers(256, size=3200, dtype=np.uint8)
+    for size in range(1024, len(noise)):
+        raw = noise[:size]
+        assert KERNELS[name].decode_chunk(raw, raw, xxhash.xxh3_128_hexdigest(raw), []), size
+
+
+@needs_kernel
+def test_a_batch_of_floats_takes_one_call_and_other_chunks_may_lie_between():
+    floats = [FLOATS[kind](5000) for kind in FLOATS]
+    others = [torch.zeros(5000), normal(5000).half(), normal(3), normal(5000) > 0]
+    mixed = [tensor for pair in zip(floats, others, strict=False) for tensor in pair]
+    out = np.empty(1 << 20, np.uint8)
+
+    with mock.patch.object(kernel.in_use, "encode_chunks", wraps=kernel.in_use.encode_chunks) as call:
+        chunk_codec.encode_batch([chunk_of(tensor) for tensor in floats], out)
+    encoded = chunk_codec.encode_batch([chunk_of(tensor) for tensor in mixed], out)
+
+    assert call.call_count == 1
+    start = 0
+    for tensor, (checksum, size) in zip(mixed, encoded, strict=True):
+        assert formats.decode(out[start : start + size].tobytes(), tensor.nbytes) == bytes_of(tensor).tobytes()
+        assert checksum == xxhash.xxh3_128_hexdigest(bytes_of(tensor))
+        start += size
 
 
 @given(
     width=st.sampled_from([1, 2, 4, 8]),
+    has_wide_exponent=st.booleans(),
     count=st.integers(1, 3000),
     # A plane is constant, compressible or noise.
-    values_by_plane=st.lists(st.sampled_from([1, 7, 256]), min_size=8, max_size=8),
+    values_by_plane=st.lists(st.sampled_from([1, 2, 7, 40, 256, 256]), min_size=8, max_size=8),
+    writer=st.sampled_from(list(KERNELS)),
 )
-def test_any_mix_of_planes_comes_back(width, count, values_by_plane):
+def test_any_mix_of_planes_comes_back(width, has_wide_exponent, count, values_by_plane, writer):
     words = np.random.default_rng(count).integers(values_by_plane[:width], size=(count, width))
     raw = at_odd_address(words.astype(np.uint8).ravel())
 
-    stored = encode(raw, width)
+    with using(writer):
+        stored = encode(RawChunk(raw, width, has_wide_exponent))
 
     assert len(stored) <= len(raw)
-    assert decode(stored, raw) == raw.tobytes()
-    assert formats.decode(stored.tobytes(), len(raw)) == raw.tobytes()  # By the specification alone.
-    with mock.patch.object(planes, "kernel", None):
-        assert encode(raw, width).tobytes() == stored.tobytes()
-        assert decode(stored, raw) == raw.tobytes()
+    assert_all_read_it(stored, raw)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("widths", [(1, 1), (2, 1, 1)])
-@pytest.mark.parametrize("count", [1, 31, 32, 33, FLOATS_IN_A_CHUNK])
-def test_the_kernel_is_built_and_cuts_words_as_numpy_does(widths, count):
-    words = np.random.default_rng(count).integers(256, size=(count, sum(widths)), dtype=np.uint8)
-    lane_starts = np.cumsum(widths)[:-1]
-    expected_lanes = [columns.tobytes() for columns in np.split(words, lane_starts, axis=1)]
+@pytest.mark.parametrize("kind", ["bf16 in fp32", "second moment"])
+def test_one_word_unlike_all_that_were_sampled_is_kept(kind):
+    tensor = FLOATS[kind](1 << 18)
+    tensor[1] = -1.2345e-30
 
-    for kernel in (planes.kernel, None):
-        lanes = [(width, np.zeros(count * width, np.uint8)) for width in widths]
-        joined = np.zeros(words.size, np.uint8)
-        with mock.patch.object(planes, "kernel", kernel):
-            planes.split(words.ravel(), lanes)
-            planes.join(joined, lanes)
-        assert [lane.tobytes() for _, lane in lanes] == expected_lanes
-        assert joined.tobytes() == words.tobytes()
-
-    assert planes.kernel.run("join", joined, lanes), "the kernel has no loop for these lanes"
-
-    top_width, top_lane = lanes.pop()
-    lanes.append((top_width, top_lane[1:]))
-    with pytest.raises(ValueError, match="do not fit"):
-        planes.join(joined, lanes)
+    assert_all_read_it(encode_tensor(tensor), bytes_of(tensor))
 
 
-def test_a_zstd_that_refuses_the_unstable_parameter_still_compresses(monkeypatch):
-    unknown_parameter = 987654
-    monkeypatch.setitem(zstd._HUFFMAN_OPTIONS, unknown_parameter, 1)
-    monkeypatch.setattr(zstd, "_compressor", zstd._Compressor())
-    raw = bytes_of(normal())
-
-    assert len(encode(raw, 4)) < 0.85 * len(raw)
-
-
+@needs_kernel
 @pytest.mark.parametrize(
-    ("make_tensor", "largest_ratio"),
-    [
-        pytest.param(weights, 0.85, id="fp32"),
-        pytest.param(lambda: weights().bfloat16(), 0.69, id="bf16"),
-        pytest.param(lambda: weights().bfloat16().float(), 0.35, id="bf16 in fp32"),
-        pytest.param(lambda: torch.zeros(FLOATS_IN_A_CHUNK), 0.001, id="zeros"),
-        pytest.param(lambda: normal() > 1, 0.2, id="mask"),
-        pytest.param(noise, 1.0, id="noise"),
-    ],
+    ("kind", "largest_share"),
+    [("fp32", 0.835), ("bf16", 0.671), ("bf16 in fp32", 0.336), ("first moment", 0.84), ("second moment", 0.84)],
 )
-def test_sampling_finds_the_planes_that_compress(make_tensor, largest_ratio):
-    tensor = make_tensor()
+def test_exponents_take_little_more_than_their_entropy(kind, largest_share):
+    tensor = FLOATS[kind](1 << 18)
 
-    stored = encode(bytes_of(tensor), tensor.itemsize)
-
-    assert len(stored) <= largest_ratio * tensor.nbytes
+    assert len(encode_tensor(tensor)) <= largest_share * tensor.nbytes
 
 
-def test_without_compression_the_raw_bytes_are_stored():
-    raw = np.zeros(4096, np.uint8)
+@pytest.mark.parametrize("name", KERNELS)
+def test_noise_and_chunks_without_compression_are_stored_raw(name):
+    noise = np.random.default_rng(0).integers(256, size=1 << 20, dtype=np.uint8)
+    floats = chunk_of(normal(4096))
 
-    assert encode(raw, 4, compress=False).tobytes() == raw.tobytes()
+    with using(name):
+        assert encode(RawChunk(noise, 4, True)).tobytes() == noise.tobytes()
+        assert encode(RawChunk(noise, 2, True)).tobytes() == noise.tobytes()
+        assert encode(floats, compress=False).tobytes() == floats.data.tobytes()
 
 
-@pytest.fixture
-def small_chunk():
-    """The raw and the stored bytes of a chunk that is compressed, and short enough to damage at every byte."""
-    raw = bytes_of(normal(300))
-    stored = encode(raw, 4)
+@needs_kernel
+def test_a_build_that_computes_wrongly_is_not_used():
+    build = KERNELS["portable"]
+    encode_chunks = build.encode_chunks
+
+    def encode_wrongly(chunks, out):
+        encoded = encode_chunks(chunks, out)
+        out[100] ^= 1
+        return encoded
+
+    assert kernel.is_sound(build)
+    with mock.patch.object(build, "encode_chunks", encode_wrongly):
+        assert not kernel.is_sound(build)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("make", [FLOATS["fp32"], lambda count: normal(count).half()], ids=["fp32", "fp16"])
+def test_parts_are_placed_at_any_alignment_and_nothing_else_is_touched(name, make):
+    tensor = make(3000)
+    raw = bytes_of(tensor)
+    memory = np.zeros(8000, np.uint8)
+    expected = memory.copy()
+    placements = []
+    for offset, size, place in [(0, 1, 3), (7, 63, 5), (100, 0, 70), (5, 1001, 71), (len(raw) - 4099, 4099, 2000)]:
+        placements.append(Placement(offset, size, memory.ctypes.data + place))
+        expected[place : place + size] = raw[offset : offset + size]
+
+    with using(name):
+        decode(encode_tensor(tensor), raw, placements)
+        with pytest.raises(ValueError, match="not inside"):
+            decode(encode_tensor(tensor), raw, [Placement(1, len(raw), memory.ctypes.data)])
+
+    assert memory.tobytes() == expected.tobytes()
+
+
+SMALL_CHUNKS = {
+    "fp32": lambda: FLOATS["first moment"](300),
+    "bf16": lambda: FLOATS["bf16 second moment"](600),
+    "fp16": lambda: normal(600).half(),
+    "mask": lambda: normal(1100) > 0,
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("kind", SMALL_CHUNKS)
+def test_a_flipped_bit_or_a_cut_is_refused_and_places_nothing_or_else_is_harmless(name, kind):
+    tensor = SMALL_CHUNKS[kind]()
+    raw = bytes_of(tensor)
+    stored = encode_tensor(tensor)
     assert len(stored) < len(raw)
-    return raw, stored
+    harmless = 0
 
-
-def test_a_flipped_bit_is_refused_or_harmless(small_chunk):
-    raw, stored = small_chunk
     for offset in range(len(stored)):
         flipped = stored.copy()
         flipped[offset] ^= 1 << (offset % 8)
-        try:
-            decoded = decode(flipped, raw)
-        except CorruptCheckpointError:
-            continue
-        assert decoded == raw.tobytes()
+        for damaged in (flipped, stored[:offset]):
+            memory = np.zeros_like(raw)
+            try:
+                with using(name):
+                    decode(damaged, raw, [Placement(0, len(raw), memory.ctypes.data)])
+            except CorruptCheckpointError:
+                assert not memory.any()
+            else:
+                assert memory.tobytes() == raw.tobytes()
+                harmless += 1
+
+    assert harmless < 10  # Such as the spare bits at the end of a plane.
 
 
-def test_a_chunk_that_is_cut_short_is_refused(small_chunk):
-    raw, stored = small_chunk
-    for length in range(len(stored)):
-        with pytest.raises(CorruptCheckpointError):
-            decode(stored[:length], raw)
+@needs_kernel
+@given(
+    count=st.integers(1, 700),
+    values=st.integers(1, 30),
+    edits=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), max_size=2),
+    cut=st.integers(0, 2),
+)
+def test_all_decoders_agree_on_a_tiered_lane_however_it_is_damaged(count, values, edits, cut):
+    lane = (np.random.default_rng(count).geometric(0.4, count) % values).astype(np.uint8)
+    stored = tiers.encode_lane(lane, most=2 * count + 100)
+    assert formats.decode_lane(2, stored.tobytes(), count).tobytes() == lane.tobytes()
+    for offset, value in edits:
+        stored[offset % len(stored)] = value
+    stored = stored[: len(stored) - cut]
+
+    expected = None
+    with using("numpy"), contextlib.suppress(CorruptCheckpointError):
+        expected = tiers.decode_lane(stored, count)
+
+    for name in BUILDS:
+        assert np.array_equal(KERNELS[name].decode_lane(stored, count), expected)
 
 
 def test_a_frame_that_expands_too_far_is_refused():

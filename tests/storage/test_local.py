@@ -1,15 +1,19 @@
 """A local disk gets every byte durably, whatever its file system lacks."""
 
+import collections
 import contextlib
 import errno
 import fcntl
 import os
 
+import aiofiles
 import numpy as np
 import pytest
+import torch
 
 import streamckpt
-from streamckpt.storage import direct_io
+from streamckpt.engine.host.runtime import Runtime
+from streamckpt.storage import direct_io, final_name
 from tests.support.compare import counting
 
 MIB = 1 << 20
@@ -73,6 +77,11 @@ def append_in_blocks(path, data, block_sizes):
         file.sync()
 
 
+def read_from_disk(path, start, stop):
+    with Runtime(path.parent, None) as runtime:
+        return runtime.run(runtime.storage.read(path.name, start, stop))
+
+
 def make_trouble(monkeypatch, trouble):
     """Makes the disk misbehave in that way. Returns a list that records for each write whether it was direct."""
     real_writev = os.writev
@@ -89,7 +98,7 @@ def make_trouble(monkeypatch, trouble):
         return real_writev(descriptor, parts)
 
     monkeypatch.setattr(os, "writev", writev)
-    monkeypatch.setattr(direct_io, "_is_on_disk", lambda _: trouble != "not a disk")
+    monkeypatch.setattr(direct_io, "is_on_disk", lambda _: trouble != "not a disk")
     return was_direct
 
 
@@ -107,10 +116,29 @@ def test_blocks_of_any_size_reach_the_disk_past_the_cache_or_through_it(tmp_path
     assert not was_direct[-1], "the tail is not a whole page"
     ranges = [(0, len(data)), (PAGE + 1, 3 * MIB), (8 * MIB, 99 * MIB), (len(data), 99 * MIB), (50 * MIB, 60 * MIB)]
     for start, stop in ranges:
-        block = direct_io.read_range(str(path), start, stop, direct=True)
-        assert bytes(block) == data[start:stop].tobytes()
+        assert read_from_disk(path, start, stop) == data[start:stop].tobytes()
 
     should_be_direct = trouble != "not a disk"
     if should_be_direct and not any(was_direct):
         pytest.skip("this file system has no direct writes")
     assert any(was_direct) == should_be_direct
+
+
+def test_off_a_disk_every_file_is_written_and_read_through_aiofiles(run, monkeypatch):
+    real_open = aiofiles.open
+    modes_by_name = collections.defaultdict(set)
+
+    def open_and_note(path, mode, **options):
+        modes_by_name[final_name(os.path.basename(path))].add(mode)
+        return real_open(path, mode, **options)
+
+    monkeypatch.setattr(aiofiles, "open", open_and_note)
+    monkeypatch.setattr(direct_io, "is_on_disk", lambda _: False)
+    tensor = torch.randn(3 * MIB)
+
+    streamckpt.save(run, {"a": tensor})
+
+    assert torch.equal(streamckpt.load(run).state["a"], tensor)
+    files = [path.name for path in run.glob("step-*/**/*") if path.is_file()]
+    assert len(files) == 3
+    assert all(modes_by_name[name] == {"r+b", "rb"} for name in files)

@@ -1,6 +1,8 @@
 """A reader and an editor of checkpoints, written from docs/format.md. They import nothing from streamckpt."""
 
+import io
 import json
+import math
 import struct
 
 import numpy as np
@@ -38,11 +40,42 @@ def make_newer(path):
 def decode(chunk, raw_size):
     if len(chunk) == raw_size:
         return chunk
-    lanes, at = [], 1 + 6 * chunk[0]
-    for width, method, size in struct.iter_unpack("<BBI", chunk[1:at]):
-        data = chunk[at : (at := at + size)]
-        lanes.append(np.frombuffer(zstandard.decompress(data) if method else data, np.uint8).reshape(-1, width))
-    return np.hstack(lanes).tobytes()
+    is_rotated, count = divmod(chunk[0], 128)
+    file = io.BytesIO(chunk[1:])
+    headers = list(struct.iter_unpack("<BBI", file.read(6 * count)))
+    words = raw_size // sum(width for width, _, _ in headers)
+    lanes = [decode_lane(method, file.read(size), words * width) for width, method, size in headers]
+    rows = np.hstack([np.frombuffer(lane, np.uint8).reshape(words, -1) for lane in lanes])
+    if is_rotated:
+        upper = rows[:, -2] + 256 * rows[:, -1].astype(int)
+        upper = upper // 2 + upper % 2 * 2**15
+        rows[:, -1], rows[:, -2] = divmod(upper, 256)
+    return rows.tobytes()
+
+
+def decode_lane(method, data, size):
+    if method == 1:
+        return zstandard.decompress(data)
+    if method == 2:
+        return decode_tiers(io.BytesIO(data), size)
+    return {0: data, 3: bytes(size)}[method]
+
+
+def decode_tiers(file, size):
+    is_centred, tiers = file.read(2)
+    centres = np.frombuffer(file.read(math.ceil(size / 256) * is_centred), np.uint8)
+    symbols = np.zeros(size, np.uint8)
+    waiting = np.arange(size)
+    for _ in range(tiers):
+        (bits,) = file.read(1)
+        table = np.frombuffer(file.read(2**bits - 1), np.uint8)
+        k = np.arange(len(waiting))
+        planes = [np.frombuffer(file.read(math.ceil(len(k) / 8)), np.uint8) for _ in range(bits)]
+        codes = sum((plane[k // 8] >> k % 8) % 2 * 2**bit for bit, plane in enumerate(planes))
+        symbols[waiting[codes > 0]] = table[codes[codes > 0] - 1]
+        waiting = waiting[codes == 0]
+    symbols[waiting] = np.frombuffer(file.read(), np.uint8)
+    return symbols + centres[np.arange(size) // 256] if is_centred else symbols
 
 
 def read_tensors(folder):

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import zstandard
 
 from streamckpt.base.errors import UnsupportedValueError, warn
 from streamckpt.base.text import printable
 from streamckpt.convert.importers.untrusted import path_inside, reading_as, restricted_load, unsafe_pickle_error
 from streamckpt.format.boxes import Box, Shape, find_miscovered_element
-from streamckpt.format.codec import zstd
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.bits import DTYPES
 
@@ -159,7 +159,7 @@ def _read_blob(folder: Path, location: _Location) -> Any:
                 raise UnsupportedValueError(
                     f"{printable(str(path))} went through {printable(transform)}, which is unknown."
                 )
-            data = zstd.decompress(data)
+            data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
         return restricted_load(io.BytesIO(data))
 
 

@@ -10,8 +10,9 @@ from typing import Protocol
 from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError
 from streamckpt.base.text import list_some
 from streamckpt.engine.host.arena import Descriptor
-from streamckpt.engine.read.chunks import decode_from_range
-from streamckpt.engine.read.ranges import ChunkRange, PieceRead, hand_out
+from streamckpt.engine.read.chunks import stored_bytes_of
+from streamckpt.engine.read.delivery import decode_and_hand_out, hand_out
+from streamckpt.engine.read.ranges import ChunkRange, PieceRead
 from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE
 from streamckpt.format.codec import chunk_codec
@@ -79,7 +80,7 @@ def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Rec
     data_offset = wanted.chunks[0].chunk.offset
     for planned in wanted.chunks:
         try:
-            hand_out(planned, decode_from_range(data, data_offset, planned.chunk), receive)
+            decode_and_hand_out(planned, stored_bytes_of(planned.chunk, data, data_offset), receive)
         except CorruptCheckpointError as error:
             reason = f"in the chunk at byte {planned.chunk.offset}, {error.reason}"
             raise damaged_file_error(storage, wanted.key, planned.reads, reason) from None
@@ -88,7 +89,7 @@ def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Rec
 def damaged_file_error(storage: Storage, key: str, reads: Iterable[PieceRead], reason: str) -> CorruptCheckpointError:
     """The error for a data file that is damaged where it holds the tensors of `reads`."""
     path = storage.show(key)
-    tensor_names = dict.fromkeys(show_path(read.shard.tensor.path) for read in reads)
+    tensor_names = dict.fromkeys(show_path(read.tensor.path) for read in reads)
     is_outside_the_step = key.startswith("../")  # The URL is a step's folder, and the file is an earlier save's.
     return CorruptCheckpointError(
         f"{path} is damaged where it holds {list_some(tensor_names)}: {reason}.",

@@ -36,13 +36,12 @@ def group_adjacent(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         yield group
 
 
-def decode_from_range(data: Block, data_offset: int, chunk: Chunk) -> Bytes:
-    """The checked raw bytes of `chunk`. `data` is a part of its file that begins at `data_offset`."""
+def stored_bytes_of(chunk: Chunk, data: Block, data_offset: int) -> Bytes:
+    """The encoded bytes of `chunk`. `data` is a part of its file that begins at `data_offset`."""
     start = chunk.offset - data_offset
     if start + chunk.stored > len(data):
         raise CorruptCheckpointError("the file ends before the chunk does")
-    encoded = np.frombuffer(data, np.uint8, count=chunk.stored, offset=start)
-    return chunk_codec.decode(encoded, chunk.size, chunk.checksum)
+    return np.frombuffer(data, np.uint8, count=chunk.stored, offset=start)
 
 
 async def read_checked(storage: Storage, pool: Executor, key: str, group: list[Chunk]) -> Block:
@@ -60,7 +59,7 @@ async def read_checked(storage: Storage, pool: Executor, key: str, group: list[C
 
     def check_chunks() -> None:
         for chunk in group:
-            decode_from_range(data, start, chunk)
+            chunk_codec.decode(stored_bytes_of(chunk, data, start), chunk.size, chunk.checksum)
 
     await asyncio.get_running_loop().run_in_executor(pool, check_chunks)
     return data

@@ -1,4 +1,4 @@
-"""Turning requests for boxes into ranges of stored chunks, and a chunk's bytes back into boxes."""
+"""Turning requests for boxes into ranges of stored chunks."""
 
 from __future__ import annotations
 
@@ -9,31 +9,39 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from streamckpt.base.errors import CorruptCheckpointError
 from streamckpt.engine.read.chunks import extends_range
-from streamckpt.engine.read.requests import ReadRequest, Receiver
+from streamckpt.engine.read.requests import ReadRequest
 from streamckpt.format.boxes import MAX_DIMS, Box
-from streamckpt.format.codec.chunk_codec import Bytes
-from streamckpt.format.dtypes import ITEM_SIZE, carrier_dtype
+from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.entries import Catalog, Shard, Tensor
 from streamckpt.format.names import show_path
 from streamckpt.format.records import Chunk, Receipt, count_piece_kinds
 
 
-class ShardRead(NamedTuple):
-    """The part of a request that one stored shard holds."""
+class Overlap(Struct, frozen=True, gc=False):
+    """The part of a requested box that one stored shard holds. Tensors with the same shape and sharding share one."""
+
+    rank: int  # The rank that wrote the shard.
+    stored: Box  # The whole shard.
+    wanted: Box  # Where the shard and the request overlap.
+    item_size: int
+    first_byte: int  # With `stop_byte`, the shortest range of the shard's bytes that holds `wanted`.
+    stop_byte: int
+    has_gaps: bool  # Whether that range holds other elements too.
+    # If `wanted` is one run of bytes both in the shard and in the requested box: where it begins in the latter.
+    run_offset: int | None
+
+
+class PieceRead(Struct, gc=False):
+    """An `Overlap` of one request. A load has at least one for each tensor, so it is kept small."""
 
     request: ReadRequest
     tensor: Tensor
-    stored: Box  # The whole shard.
-    wanted: Box  # Where the shard and the request overlap.
-
-
-class PieceRead(NamedTuple):
-    """A `ShardRead` whose shard has been found in its rank's stream."""
-
-    shard: ShardRead
-    start: int  # The shard's first byte in the stream.
+    overlap: Overlap
+    start: int = 0  # The shard's first byte in its rank's stream, once `ranges_for` has found it.
 
 
 class PlannedChunk(NamedTuple):
@@ -56,27 +64,43 @@ class ChunkRange(NamedTuple):
         return sum(planned.chunk.size for planned in self.chunks)
 
 
-def split_by_writer(catalog: Catalog, requests: Iterable[ReadRequest]) -> dict[int, list[ShardRead]]:
+def split_by_writer(catalog: Catalog, requests: Iterable[ReadRequest]) -> dict[int, list[PieceRead]]:
     """Cuts the requests along the stored shards, and sorts the parts by the rank that wrote each shard."""
     # Most tensors share their shape and sharding with many others, and a sharding may have thousands of shards.
-    overlaps_by_geometry: dict[object, list[tuple[Shard, Box]]] = {}
-    reads_by_rank: dict[int, list[ShardRead]] = defaultdict(list)
+    overlaps_by_geometry: dict[object, list[Overlap]] = {}
+    reads_by_rank: dict[int, list[PieceRead]] = defaultdict(list)
     for request in requests:
         tensor = catalog.entries[request.entry]
         assert isinstance(tensor, Tensor)
-        geometry = (tensor.shape, tensor.sharding, request.holder, request.box)
-        if geometry not in overlaps_by_geometry:
-            overlaps_by_geometry[geometry] = list(_overlaps(catalog.shards(tensor, request.holder), request.box))
-        for shard, overlap in overlaps_by_geometry[geometry]:
-            reads_by_rank[shard.rank].append(ShardRead(request, tensor, shard.box, overlap))
+        geometry = (tensor.dtype, tensor.shape, tensor.sharding, request.holder, request.box)
+        overlaps = overlaps_by_geometry.get(geometry)
+        if overlaps is None:
+            overlaps = list(_overlaps(catalog.shards(tensor, request.holder), request.box, ITEM_SIZE[tensor.dtype]))
+            overlaps_by_geometry[geometry] = overlaps
+        for overlap in overlaps:
+            reads_by_rank[overlap.rank].append(PieceRead(request, tensor, overlap))
     return reads_by_rank
 
 
-def _overlaps(shards: Iterable[Shard], box: Box) -> Iterator[tuple[Shard, Box]]:
+def _overlaps(shards: Iterable[Shard], requested: Box, item_size: int) -> Iterator[Overlap]:
     for shard in shards:
-        overlap = shard.box.intersect(box)
-        if overlap is not None:
-            yield shard, overlap
+        wanted = shard.box.intersect(requested)
+        if wanted is None:
+            continue
+        first, stop = wanted.span_in(shard.box)
+        has_gaps = stop - first != wanted.volume
+        first_requested, stop_requested = wanted.span_in(requested)
+        is_one_run = not has_gaps and stop_requested - first_requested == wanted.volume
+        yield Overlap(
+            rank=shard.rank,
+            stored=shard.box,
+            wanted=wanted,
+            item_size=item_size,
+            first_byte=first * item_size,
+            stop_byte=stop * item_size,
+            has_gaps=has_gaps,
+            run_offset=first_requested * item_size if is_one_run else None,
+        )
 
 
 class ReceiptIndex:
@@ -86,26 +110,27 @@ class ReceiptIndex:
         receipt.check(catalog, count_piece_kinds(receipt.pieces, catalog))
         self.receipt = receipt
         self._chunk_starts = [0, *itertools.accumulate(chunk.size for chunk in receipt.chunks)]
-        self._piece_starts: dict[tuple[int, Box], int] = {}  # By entry and box.
+        self._piece_starts: dict[Box, dict[int, int]] = {}  # By box, and then by entry.
+        starts_by_box_number = [self._piece_starts.setdefault(box, {}) for box in receipt.boxes]
         # A box that no piece names has not been checked, and may have any number of dimensions.
         volumes = [math.prod(box.size[:MAX_DIMS]) for box in receipt.boxes]
         start = 0
         for piece in receipt.pieces:
             tensor = catalog.entries[piece.entry]
             assert isinstance(tensor, Tensor)
-            self._piece_starts[piece.entry, receipt.boxes[piece.box]] = start
+            starts_by_box_number[piece.box][piece.entry] = start
             start += volumes[piece.box] * ITEM_SIZE[tensor.dtype]
 
-    def ranges_for(self, rank: int, reads: list[ShardRead], key_of_file: Callable[[str], str]) -> list[ChunkRange]:
+    def ranges_for(self, rank: int, reads: list[PieceRead], key_of_file: Callable[[str], str]) -> list[ChunkRange]:
         """The fewest ranges that hold all that `reads` want, and no chunk that they do not."""
         reads_by_chunk: dict[int, list[PieceRead]] = defaultdict(list)
-        for shard_read in reads:
-            start = self._piece_starts.get((shard_read.request.entry, shard_read.stored))
-            if start is None:
-                raise CorruptCheckpointError(f"it lacks its part of {show_path(shard_read.tensor.path)}")
-            piece_read = PieceRead(shard_read, start)
-            for chunk_index in self._chunks_holding(piece_read):
-                reads_by_chunk[chunk_index].append(piece_read)
+        for read in reads:
+            try:
+                read.start = self._piece_starts[read.overlap.stored][read.request.entry]
+            except KeyError:
+                raise CorruptCheckpointError(f"it lacks its part of {show_path(read.tensor.path)}") from None
+            for chunk_index in self._chunks_holding(read):
+                reads_by_chunk[chunk_index].append(read)
 
         keys = [key_of_file(file.name) for file in self.receipt.files]
         ranges: list[ChunkRange] = []
@@ -116,39 +141,24 @@ class ReceiptIndex:
             ranges[-1].chunks.append(PlannedChunk(chunk, self._chunk_starts[chunk_index], reads_by_chunk[chunk_index]))
         return ranges
 
-    def _chunks_holding(self, read: PieceRead) -> Iterator[int]:
+    def _chunks_holding(self, read: PieceRead) -> Iterable[int]:
         """The indices of the chunks that hold any wanted element."""
-        stored = read.shard.stored
-        wanted = read.shard.wanted
-        item_size = ITEM_SIZE[read.shard.tensor.dtype]
-        first_element, stop_element = (0, stored.volume) if wanted == stored else wanted.span_in(stored)
-        is_contiguous = stop_element - first_element == wanted.volume
-        first_chunk = bisect.bisect(self._chunk_starts, read.start + first_element * item_size) - 1
-        stop_chunk = bisect.bisect_left(self._chunk_starts, read.start + stop_element * item_size)
-        for index in range(first_chunk, stop_chunk):
-            if is_contiguous or self._holds_wanted_element(index, read):
-                yield index
+        first_chunk = bisect.bisect(self._chunk_starts, read.start + read.overlap.first_byte) - 1
+        stop_chunk = bisect.bisect_left(self._chunk_starts, read.start + read.overlap.stop_byte, first_chunk)
+        indices = range(first_chunk, stop_chunk)
+        if read.overlap.has_gaps:
+            return [index for index in indices if self._holds_wanted_element(index, read)]
+        return indices
 
     def _holds_wanted_element(self, chunk_index: int, read: PieceRead) -> bool:
-        boxes = _boxes_in_chunk(read, self._chunk_starts[chunk_index], self.receipt.chunks[chunk_index].size)
-        return any(box.intersect(read.shard.wanted) is not None for box, _ in boxes)
+        boxes = boxes_in_chunk(read, self._chunk_starts[chunk_index], self.receipt.chunks[chunk_index].size)
+        return any(box.intersect(read.overlap.wanted) is not None for box, _ in boxes)
 
 
-def hand_out(planned: PlannedChunk, raw: Bytes, receive: Receiver) -> None:
-    """Passes the wanted elements of a chunk to `receive`. `raw` is the chunk, decoded and checked."""
-    for read in planned.reads:
-        element = carrier_dtype(read.shard.tensor.dtype)
-        for box, offset in _boxes_in_chunk(read, planned.start, len(raw)):
-            part = box.intersect(read.shard.wanted)
-            if part is not None:
-                elements = raw[offset : offset + box.volume * element.itemsize].view(element).reshape(box.size)
-                receive(read.shard.request.destination, part, elements[part.slices_in(box)])
-
-
-def _boxes_in_chunk(read: PieceRead, chunk_start: int, chunk_size: int) -> Iterator[tuple[Box, int]]:
+def boxes_in_chunk(read: PieceRead, chunk_start: int, chunk_size: int) -> Iterator[tuple[Box, int]]:
     """The boxes of a stored shard that one chunk holds, each with its offset in that chunk."""
-    stored = read.shard.stored
-    item_size = ITEM_SIZE[read.shard.tensor.dtype]
+    stored = read.overlap.stored
+    item_size = read.overlap.item_size
     first_byte = max(chunk_start - read.start, 0)
     stop_byte = min(chunk_start + chunk_size - read.start, stored.volume * item_size)
     if first_byte % item_size or stop_byte % item_size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -23,3 +24,15 @@ class ReadRequest(Struct, frozen=True, array_like=True, gc=False):
 # Takes a request's destination, a part of its box, and the elements of that part as integers of the same width.
 # The elements are valid only during the call. Several threads may call it at once, with parts that do not overlap.
 Receiver = Callable[[int, Box, NDArray[Any]], None]
+
+
+class HostReceiver(ABC):
+    """A `Receiver` some of whose destinations are plain host memory, which the codec can fill without calling it."""
+
+    @abstractmethod
+    def __call__(self, destination: int, box: Box, elements: NDArray[Any]) -> None:
+        """Takes the elements that cannot be placed directly."""
+
+    @abstractmethod
+    def address_of(self, destination: int) -> int | None:
+        """Where the request's whole box lies, in row-major order and in the stored dtype. None if it lies otherwise."""

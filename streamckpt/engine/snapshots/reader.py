@@ -13,7 +13,8 @@ from streamckpt.engine.commit.merge_receipts import ReceiptMerger
 from streamckpt.engine.commit.task import CommitTask
 from streamckpt.engine.host.arena import Descriptor
 from streamckpt.engine.read.chunk_sources import ChunkSource
-from streamckpt.engine.read.ranges import ChunkRange, hand_out
+from streamckpt.engine.read.delivery import hand_out
+from streamckpt.engine.read.ranges import ChunkRange
 from streamckpt.engine.read.reader import CheckpointReader
 from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.snapshots.sealing import changed_part_error

@@ -20,7 +20,7 @@ from streamckpt.engine.host.stream_source import StreamSource, require_current
 from streamckpt.engine.run.metadata_io import attempt_key
 from streamckpt.engine.write.stream import Batch, Span, extent_of, group_ranges
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.chunk_codec import Bytes, EncodedChunk, RawChunk
 from streamckpt.format.records import Attempt, Chunk, DataFile
 from streamckpt.storage import Storage
 
@@ -63,19 +63,11 @@ class _PendingFile:
     chunks: list[Chunk] = field(default_factory=list)  # Those that have been encoded so far.
 
 
-class _EncodedChunk(NamedTuple):
-    """A `Chunk` that has no place in a file yet."""
-
-    size: int
-    checksum: str
-    stored: int
-
-
 class _EncodedBatch(NamedTuple):
     """The chunks of one batch. Their stored bytes lie end to end at the start of `buffer`."""
 
     buffer: Bytes
-    chunks: list[_EncodedChunk]
+    chunks: list[EncodedChunk]
 
 
 # One file's batches, in order. Each is a future, which may still be running on the pool.
@@ -166,13 +158,13 @@ class DataFileWriter:
         offset = 0
         self._open_files += 1
         try:
-            for _ in batches:
+            for spans in batches:
                 future = await queue.get()
                 batch_taken.set()
                 encoded = await future
                 batch_start = offset
-                for size, checksum, stored in encoded.chunks:
-                    chunk = Chunk(size=size, checksum=checksum, file=file.number, offset=offset, stored=stored)
+                for span, (checksum, stored) in zip(spans, encoded.chunks, strict=True):
+                    chunk = Chunk(size=span.size, checksum=checksum, file=file.number, offset=offset, stored=stored)
                     file.chunks.append(chunk)
                     offset += stored
                 yield encoded.buffer[: offset - batch_start].data
@@ -224,18 +216,14 @@ def _encode_batch(batch: Batch, spare_buffers: list[Bytes], compress: bool) -> _
     raw_chunks = batch.raw_chunks()
     if not compress and sum(map(len, raw_chunks)) == len(batch.data):
         # The batch has no gaps, so it is stored just as it is, with no copy.
-        chunks = [_EncodedChunk(len(raw), chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
+        chunks = [EncodedChunk(chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
         return _EncodedBatch(batch.data, chunks)
 
     buffer = _take_buffer(spare_buffers)
-    chunks = []
-    end = 0
-    for span, raw in zip(batch.spans, raw_chunks, strict=True):
-        checksum = chunk_codec.checksum(raw)
-        stored = chunk_codec.encode(raw, span.word_size, buffer[end:], compress=compress)
-        chunks.append(_EncodedChunk(span.size, checksum, stored))
-        end += stored
-    return _EncodedBatch(buffer, chunks)
+    to_encode = [
+        RawChunk(raw, span.word_size, span.has_wide_exponent) for span, raw in zip(batch.spans, raw_chunks, strict=True)
+    ]
+    return _EncodedBatch(buffer, chunk_codec.encode_batch(to_encode, buffer, compress=compress))
 
 
 def _take_buffer(spare_buffers: list[Bytes]) -> Bytes:

@@ -21,7 +21,7 @@ from streamckpt.engine.write.world_plan import (
 )
 from streamckpt.format.boxes import Box
 from streamckpt.format.codec.chunk_codec import CHUNK_SIZE
-from streamckpt.format.dtypes import ITEM_SIZE, word_size
+from streamckpt.format.dtypes import ITEM_SIZE, WIDE_EXPONENT_DTYPES, word_size
 from streamckpt.format.entries import Catalog, Tensor
 from streamckpt.format.records import Piece
 
@@ -169,7 +169,7 @@ class _ArenaLayout:
             if size_class != _LARGE and chunk_kind == previous_kind and stream.spans[-1].size + size <= CHUNK_SIZE:
                 stream.spans[-1].size += size
             else:
-                stream.spans.append(Span(start, size, word_size(dtype)))
+                stream.spans.append(Span(start, size, word_size(dtype), dtype in WIDE_EXPONENT_DTYPES))
             previous_kind = chunk_kind
             self._end = start + size
 

@@ -22,12 +22,13 @@ class Span(Struct, array_like=True, gc=False):
 
     After `cut_into_chunks`, each span is exactly one chunk.
 
-    `word_size` is the size of the numbers in it, which the codec needs in order to split them into planes.
+    `word_size` and `has_wide_exponent` describe the numbers in it to the codec, as in its `RawChunk`.
     """
 
     start: int
     size: int
     word_size: int
+    has_wide_exponent: bool = False
 
 
 class DigestRange(Struct, frozen=True, array_like=True, gc=False):
@@ -89,7 +90,7 @@ def cut_into_chunks(spans: list[Span]) -> Iterator[Span]:
     for span in spans:
         for offset in range(0, span.size, chunk_codec.CHUNK_SIZE):
             size = min(chunk_codec.CHUNK_SIZE, span.size - offset)
-            yield Span(span.start + offset, size, span.word_size)
+            yield Span(span.start + offset, size, span.word_size, span.has_wide_exponent)
 
 
 def group_ranges(ranges: Iterable[Range], limit: int) -> Iterator[list[Range]]:

@@ -1,89 +1,35 @@
 """The loops that cut words into lanes of their bytes, and join the lanes again.
 
-The C kernel in planes.c does the usual cases, if it was built. NumPy does all the others, and gives the same bytes.
+The C kernel does the usual cases, if it was built. NumPy does all the others, and gives the same bytes.
 """
 
 from __future__ import annotations
 
-import ctypes
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from streamckpt.format.codec import kernel
+from streamckpt.format.codec.buffers import Bytes
+
 Lanes = list[tuple[int, Bytes]]  # The width and the bytes of each lane, from the lowest byte of the words up.
 
 # The widths that a word or a lane can have, each with the unsigned integer of that width.
 WORD_DTYPES = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 _BYTE_VALUES = 256
-_LIBRARY_PATH = str(Path(__file__).with_name("libplanes.so"))  # hatch_build.py compiles planes.c into this.
-# The functions of planes.c, by what they do and the widths of their lanes.
-_KERNEL_LOOPS = {
-    ("split", (1, 1)): "split_1_1",
-    ("join", (1, 1)): "join_1_1",
-    ("split", (2, 1, 1)): "split_2_1_1",
-    ("join", (2, 1, 1)): "join_2_1_1",
-}
+_KERNEL_WIDTHS = ([1, 1], [2, 1, 1])  # The lanes for which the kernel has loops.
 
 
-class _Kernel:
-    """The compiled planes.c, called through ctypes."""
-
-    def __init__(self) -> None:
-        size = ctypes.c_size_t
-        pointer = ctypes.c_void_p
-
-        library = ctypes.CDLL(_LIBRARY_PATH)
-        self._loops: dict[tuple[str, tuple[int, ...]], Any] = {}
-        for (verb, widths), name in _KERNEL_LOOPS.items():
-            loop = library[name]
-            lane_pointers = [pointer] * len(widths)
-            loop.argtypes = [size, pointer, *lane_pointers]
-            loop.restype = None
-            self._loops[verb, widths] = loop
-
-        # A call through PyDLL keeps the GIL. This one is too quick to be worth releasing it.
-        self.count_pairs = ctypes.PyDLL(_LIBRARY_PATH).count_pairs
-        self.count_pairs.argtypes = [size, pointer, size, size, pointer]
-        self.count_pairs.restype = None
-
-    def run(self, verb: Literal["split", "join"], raw: Bytes, lanes: Lanes) -> bool:
-        """Splits or joins. Returns False, with nothing done, if it has no loop for lanes of these widths."""
-        widths = tuple([lane_width for lane_width, _ in lanes])
-        loop = self._loops.get((verb, widths))
-        if loop is None:
-            return False
-        width = sum(widths)
-        words = len(raw) // width
-        raw_address = _address(raw, words * width)
-        lane_addresses = [_address(lane, words * lane_width) for lane_width, lane in lanes]
-        loop(words, raw_address, *lane_addresses)
-        return True
-
-
-def _load_kernel() -> _Kernel | None:
-    try:
-        return _Kernel()
-    except (OSError, AttributeError):  # It was not built, or was built from another version.
-        return None
-
-
-kernel = _load_kernel()
-
-
-def _address(array: Bytes, size: int) -> int:
-    """The address of an array that must be `size` contiguous bytes. The C loops check no bounds themselves."""
-    if array.nbytes != size or not array.flags.c_contiguous:
-        raise ValueError("the lanes do not fit the words")
-    return array.ctypes.data
+def _fits_kernel(lanes: Lanes) -> bool:
+    return [lane_width for lane_width, _ in lanes] in _KERNEL_WIDTHS
 
 
 def split(raw: Bytes, lanes: Lanes) -> None:
     """Fills two or more lanes from the words in `raw`."""
-    if kernel and kernel.run("split", raw, lanes):
+    if kernel.in_use and _fits_kernel(lanes):
+        kernel.in_use.split(raw, [lane for _, lane in lanes])
         return
     width = sum(lane_width for lane_width, _ in lanes)
     last_word = raw[-width:]
@@ -99,7 +45,8 @@ def split(raw: Bytes, lanes: Lanes) -> None:
 
 def join(raw: Bytes, lanes: Lanes) -> None:
     """Fills `raw` with the words that two or more lanes make."""
-    if kernel and kernel.run("join", raw, lanes):
+    if kernel.in_use and _fits_kernel(lanes):
+        kernel.in_use.join(raw, [lane for _, lane in lanes])
         return
     width = sum(lane_width for lane_width, _ in lanes)
     words: NDArray[Any] = raw.view(WORD_DTYPES[width])
@@ -111,15 +58,19 @@ def join(raw: Bytes, lanes: Lanes) -> None:
         np.bitwise_or(words, lane.view(WORD_DTYPES[lane_width]), out=words)
 
 
+def rotate_back(raw: Bytes, width: int) -> None:
+    """Rotates the upper 16 bits of each word right by one, in place. That puts the sign of a float back on top."""
+    words: NDArray[Any] = raw.view("<u2").reshape(-1, width // 2)
+    upper = words[:, -1]
+    upper[:] = (upper >> 1) | (upper << 15)
+
+
 def count_pairs(raw: Bytes, width: int, stride: int) -> list[int]:
     """Samples every `stride`th word, and counts for each plane the pairs of sampled words that are equal there."""
-    # Taking this view also checks `width` for the kernel, which has room for 8 planes.
-    sample = raw.view(WORD_DTYPES[width])[::stride]
-    if kernel:
-        pairs = (ctypes.c_uint64 * width)()
-        kernel.count_pairs(len(raw) // width, _address(raw, len(raw)), width, stride, pairs)
-        return list(pairs)
+    if kernel.in_use:
+        return kernel.in_use.count_pairs(raw, width, stride)
 
+    sample = raw.view(WORD_DTYPES[width])[::stride]
     sampled_bytes = np.frombuffer(sample.tobytes(), np.uint8).reshape(-1, width)
     # Each plane gets 256 bins of its own, so that one call counts the byte values of all planes.
     bins = sampled_bytes + np.arange(width) * _BYTE_VALUES

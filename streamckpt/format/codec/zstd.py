@@ -1,75 +1,49 @@
-"""The compression of one lane as one zstd frame, through the standard library's module or its backport."""
+"""One lane as one zstd frame."""
 
 from __future__ import annotations
 
-import sys
 import threading
 
+import numpy as np
+import zstandard
+
 from streamckpt.base.errors import CorruptCheckpointError
+from streamckpt.format.codec.buffers import Bytes
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-# For the files of other libraries. Unlike `decompress_lane`, it does not limit the size of what it makes.
-decompress = zstd.decompress
-
-_Parameter = zstd.CompressionParameter
-
-# The cheapest search for matches that zstd has.
-_FAST_OPTIONS: dict[int, int] = {
-    _Parameter.strategy: zstd.Strategy.fast,
-    _Parameter.window_log: 17,
-    _Parameter.hash_log: 6,
-    _Parameter.chain_log: 6,
-    _Parameter.search_log: 1,
-    _Parameter.min_match: 7,
-}
-
-_LITERAL_COMPRESSION_MODE = 1002  # ZSTD_c_literalCompressionMode, for which the Python module has no name.
-_ALWAYS_COMPRESS_LITERALS = 1
-
-_HUFFMAN_OPTIONS: dict[int, int] = {
-    # Exponent bytes gain from Huffman coding alone. So this looks for a match at every 256th byte only, which is twice
-    # as fast and still finds runs.
-    _Parameter.target_length: 256,
-    # With a target_length, zstd would by default skip the Huffman coding too.
-    _LITERAL_COMPRESSION_MODE: _ALWAYS_COMPRESS_LITERALS,
-}
+# The cheapest search for matches that zstd has. It still finds runs, and the rest of the gain is from Huffman coding.
+_PARAMETERS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST,
+    window_log=17,
+    hash_log=6,
+    chain_log=6,
+    search_log=1,
+    min_match=7,
+    write_content_size=True,
+)
 
 
-class _Compressor(threading.local):
-    """Each thread's own compression context."""
+class _Contexts(threading.local):
+    """Each thread's own contexts, since one must not be used by two at once."""
 
     def __init__(self) -> None:
-        try:
-            self.context = zstd.ZstdCompressor(options=_FAST_OPTIONS | _HUFFMAN_OPTIONS)
-        except (ValueError, zstd.ZstdError):  # The literal compression mode is outside zstd's stable interface.
-            self.context = zstd.ZstdCompressor(options=_FAST_OPTIONS)
+        self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+        self.decompressor = zstandard.ZstdDecompressor()
 
 
-_compressor = _Compressor()
+_contexts = _Contexts()
 
 
-def compress_lane(data: memoryview) -> bytes:
-    """Compresses the data as one frame that declares its content size."""
-    return _compressor.context.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
+def encode_lane(lane: Bytes) -> Bytes:
+    """The lane as one frame that declares its content size."""
+    return np.frombuffer(_contexts.compressor.compress(lane.data), np.uint8)
 
 
-def decompress_lane(frame: memoryview, size: int) -> bytes:
-    """Decompresses exactly one frame of `size` bytes, or raises `CorruptCheckpointError`.
-
-    Whatever the frame holds, it stops one byte past `size`, so a damaged frame cannot fill the memory.
-    """
+def decode_lane(frame: Bytes, size: int) -> Bytes:
+    """Decompresses exactly one frame of `size` bytes, or raises `CorruptCheckpointError`."""
     try:
-        declared_size = zstd.get_frame_info(frame).decompressed_size
-        if declared_size == size:
-            context = zstd.ZstdDecompressor()
-            data = context.decompress(frame, max_length=size + 1)
-            is_one_whole_frame = context.eof and not context.unused_data
-            if is_one_whole_frame and len(data) == size:
-                return data
-    except zstd.ZstdError as error:
+        # The decompressor allocates what a frame declares, whatever its limit. So a damaged one could fill the memory.
+        if zstandard.frame_content_size(frame.data) != size:
+            raise CorruptCheckpointError("a lane has the wrong length")
+        return np.frombuffer(_contexts.decompressor.decompress(frame.data, allow_extra_data=False), np.uint8)
+    except zstandard.ZstdError as error:
         raise CorruptCheckpointError(f"a lane does not decompress ({error})") from None
-    raise CorruptCheckpointError("a lane has the wrong length")

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from streamckpt.engine.host.runtime import Runtime
-from streamckpt.engine.read.ranges import PlannedChunk, hand_out
+from streamckpt.engine.read.delivery import hand_out
+from streamckpt.engine.read.ranges import PlannedChunk
 from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.snapshots.reader import LentArena, SnapshotReader
 from streamckpt.engine.snapshots.sealing import changed_part_error
