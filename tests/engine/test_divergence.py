@@ -82,4 +82,4 @@ def test_a_diverged_checkpoint_is_never_the_best_and_replaces_no_good_one(run):
         model.bias.data[0] = math.nan
         ckpt.save(2, {"loss": 0.1})
     assert streamckpt.verify(run, "best").step == 1
-    assert "saved over a checkpoint that had not diverged" in str(caught[0].message)
+    assert any("saved over a checkpoint that had not diverged" in str(each.message) for each in caught)
