@@ -40,44 +40,45 @@ def _shard(model):
 
 
 def _build(kind, count, elements):
-    """The state, and all of its tensors."""
     if kind == "dict":
-        tensors = {f"tensor{number}": torch.randn(elements) for number in range(count)}
-        return {"tensors": tensors}, list(tensors.values())
+        return {"tensors": {f"tensor{number}": torch.randn(elements) for number in range(count)}}
     if kind == "list":
-        model = torch.nn.ParameterList([torch.randn(elements) for _ in range(count)])
-        return {"model": model}, list(model.parameters())
+        return {"model": torch.nn.ParameterList([torch.randn(elements) for _ in range(count)])}
     if kind == "nested":
-        model = _nested_layers(count, elements)
-        return {"model": model}, list(model.parameters())
+        return {"model": _nested_layers(count, elements)}
 
     model = _nested_layers(count // 4, elements)  # AdamW has three tensors for each parameter.
     if kind == "fsdp2":
         _shard(model)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
-    tensors = []
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()  # The gradients stay, since a load would reuse their memory.
-    for parameter in model.parameters():
-        tensors += [parameter, *optimizer.state[parameter].values()]
-    return {"model": model, "optim": optimizer}, tensors
+    return {"model": model, "optim": optimizer}
 
 
-def _local(tensor):
-    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
-
-
-def _digest(tensors):
-    digest = hashlib.sha1()
+def _local_tensors(state):
+    """The tensors that the state has now. A load may have replaced some, such as an optimizer's step counts."""
+    tensors = list(state.get("tensors", {}).values())
+    if "model" in state:
+        tensors += state["model"].parameters()
+    if "optim" in state:
+        for parameter in state["model"].parameters():
+            tensors += [tensor for _, tensor in sorted(state["optim"].state[parameter].items())]
     for tensor in tensors:
-        digest.update(_local(tensor).numpy().tobytes())
+        yield (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+
+
+def _digest(state):
+    digest = hashlib.sha1()
+    for tensor in _local_tensors(state):
+        digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()
 
 
-def _load(run, state, tensors):
-    for tensor in tensors:
-        _local(tensor).zero_()
+def _load(run, state):
+    for tensor in _local_tensors(state):
+        tensor.zero_()
     result = {}
     with peak_growth(result, "peak"):
         began = time.perf_counter()
@@ -85,7 +86,7 @@ def _load(run, state, tensors):
         streamckpt.load(run, state)
         result["seconds"] = time.perf_counter() - began
         result["CPU seconds"] = time.process_time() - began_cpu
-    return result | {"digest": _digest(tensors)}
+    return result | {"digest": _digest(state)}
 
 
 def _answer(value):
@@ -94,15 +95,15 @@ def _answer(value):
 
 def main(action, run, kind, count, elements):
     torch.manual_seed(0)
-    state, tensors = _build(kind, int(count), int(elements))
+    state = _build(kind, int(count), int(elements))
     if action == "save":
         streamckpt.save(run, state)
-        _answer(_digest(tensors))
+        _answer(_digest(state))
         return
     streamckpt.load  # noqa: B018 (The first use imports it.)
     _answer("ready")
     for _ in sys.stdin:
-        _answer(_load(run, state, tensors))
+        _answer(_load(run, state))
 
 
 if __name__ == "__main__":

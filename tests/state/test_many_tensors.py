@@ -40,7 +40,7 @@ def peak_of_load(run, state):
 
 
 @pytest.mark.parametrize(
-    ("make_state", "most_bytes"), [(parameter_list, 2900), (plain_dict, 2700), (layers_with_adamw, 4100)]
+    ("make_state", "most_bytes"), [(parameter_list, 2200), (plain_dict, 2000), (layers_with_adamw, 2800)]
 )
 def test_a_load_takes_little_memory_for_each_tensor(tmp_path, make_state, most_bytes):
     peak_of_load(tmp_path / "first", make_state(8))  # It pays for the imports.
