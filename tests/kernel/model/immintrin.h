@@ -1,5 +1,5 @@
-/* The AVX-512 instructions that the kernel uses, in plain C. With this folder on the include path, the kernel's code for
- * vectors of 64 bytes runs on any processor. */
+/* The AVX-512 instructions that the kernel uses, in plain C. With this folder on the include path, the kernel's code
+ * for vectors of 64 bytes runs on any processor. */
 
 #pragma once
 

@@ -84,7 +84,7 @@ static void rank(const uint32_t counts[BYTE_VALUES], struct ranking *ranking) {
  * Returns the bits that those samples then take. */
 static size_t add_best_tiers(const struct ranking *ranking, size_t place, size_t remaining, struct tiered_code *code) {
     struct tiered_code best = *code;
-    /* With no further tier they are stored as bytes, or as one byte if all are equal. Only an exact count shows that. */
+    /* With no further tier they take a byte each, or one in all if they are equal. Only an exact count shows that. */
     bool are_equal = ranking->is_exact && remaining == ranking->counts[place];
     size_t fewest_bits = are_equal ? 0 : 8 * remaining;
     unsigned most_tiers = ranking->is_exact ? MAX_TIERS : QUICK_TIERS;
@@ -109,7 +109,7 @@ static size_t add_best_tiers(const struct ranking *ranking, size_t place, size_t
     return fewest_bits;
 }
 
-/* Chooses the code for the workspace's symbols from a sample, given their centres. Returns false if none is good enough. */
+/* Chooses the code for the workspace's symbols from a sample, given their centres. Returns false if all are poor. */
 bool choose_code_by_sample(const struct workspace *work, size_t count, struct tiered_code *code) {
     size_t stride = stride_for(count, SAMPLED_SYMBOLS);
     size_t sampled = divide_up(count, stride);
@@ -133,7 +133,7 @@ bool choose_code_by_sample(const struct workspace *work, size_t count, struct ti
     return smaller(centred_bits, plain_bits) <= WORST_BITS * sampled;
 }
 
-/* Chooses the best code without centres for the workspace's symbols, from all of them. Returns the bits that they take. */
+/* Chooses the best code without centres for the workspace's symbols, from all of them. Returns its size in bits. */
 size_t choose_code_exactly(const struct workspace *work, size_t count, struct tiered_code *code) {
     /* Neighbours are often equal. With a table each, they need not wait for one another's counts. */
     uint32_t counts[8][BYTE_VALUES] = {{0}};

@@ -71,7 +71,7 @@ static bool encode_chunk(struct encoding *chunk, uint8_t *out, struct workspace 
     }
     size_t words = chunk->size / cut.width;
 
-    checksum(chunk->raw, chunk->size, chunk->checksum); /* This comes first, since it brings the chunk into the cache. */
+    checksum(chunk->raw, chunk->size, chunk->checksum); /* It comes first, to bring the chunk into the cache. */
     if (!choose_cut(chunk->raw, words, &cut)) {
         return false;
     }
@@ -114,7 +114,7 @@ struct placement {
     uint8_t *address;
 };
 
-/* A large copy whose result nobody is about to read. Through the cache, each line would be fetched before it is filled. */
+/* A large copy whose result nobody is about to read. Through the cache, each line would first be fetched. */
 static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
     size_t done = smaller(-(uintptr_t)out % 64, size);
     memcpy(out, in, done);

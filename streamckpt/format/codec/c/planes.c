@@ -1,7 +1,7 @@
 /* Cutting 16-bit and 32-bit words into lanes, and joining them again. The compiler vectorizes these loops.
  *
- * The lanes are `low` (16 bits, of 32-bit words only), `middle` and `top`. No buffer overlaps another, and each may have
- * any alignment. The callers check the sizes.
+ * The lanes are `low` (16 bits, of 32-bit words only), `middle` and `top`. No buffer overlaps another, and each may
+ * have any alignment. The callers check the sizes.
  */
 
 #include "kernel.h"

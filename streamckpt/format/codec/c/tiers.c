@@ -1,8 +1,8 @@
 /* The tiered code of a lane of bytes. tiers.py decodes it too, in far fewer lines, and is the place to start.
  *
- * The first tier gives each symbol a code of a few bits. Code 0 is the escape: those symbols are compacted and go to the
- * next tier, and what escapes from the last is stored as bytes. A tier is stored as one plane of bits for each bit of
- * its codes, so that a whole vector of symbols is coded by comparisons, with no table to look up.
+ * The first tier gives each symbol a code of a few bits. Code 0 is the escape: those symbols are compacted and go to
+ * the next tier, and what escapes from the last is stored as bytes. A tier is stored as one plane of bits for each bit
+ * of its codes, so that a whole vector of symbols is coded by comparisons, with no table to look up.
  */
 
 #include "vectors.h"
@@ -72,7 +72,7 @@ static void shift_by_centres(uint8_t *symbols, size_t count, const uint8_t *cent
 
 /* ---- Encoding ---- */
 
-/* Codes `length` symbols from number `first` on. Writes those that escape to `escaped`, and returns how many they are. */
+/* Codes `length` symbols from number `first` on. Writes those that escape to `escaped`, and returns how many. */
 INLINED size_t pack_vector(struct tier tier, const uint8_t *symbols, size_t first, size_t length, uint8_t *planes,
                            size_t stride, uint8_t *escaped) {
     byte_vector bytes = load(symbols + first);
@@ -266,7 +266,7 @@ static bool take_tier(struct reader *reader, size_t count, struct stored_tier *s
     return true;
 }
 
-/* Decodes a lane of `count` bytes, at most MAX_CHUNK_SIZE, into the workspace's symbols. Returns false if it is malformed. */
+/* Decodes a lane of `count` bytes, at most MAX_CHUNK_SIZE, into the workspace. Returns false if it is malformed. */
 EXPORTED bool decode_tiers(const uint8_t *lane, size_t size, struct workspace *work, size_t count) {
     struct reader reader = {lane, size};
     const uint8_t *header = take(&reader, CODE_HEADER_SIZE);

@@ -6,12 +6,13 @@
  *   mask_of(selection)             its mask
  *   selection_of(mask)             its selection
  *   compact(out, in, mask)         writes the bytes of the vector at `in` that `mask` has, end to end
- *   spread(in, mask)               the reverse: a vector with the bytes from `in` where `mask` says, and zeros elsewhere
+ *   spread(in, mask)               the reverse: the bytes from `in` where `mask` says, and zeros elsewhere
  *   multiply_halves(numbers)       the lower 32 bits of each number times its upper 32 bits
  *   store_past_cache(out, bytes)   a store to an aligned address that is not about to be read
  *   end_stores_past_cache()        makes those stores visible to other threads
  *
- * `compact` and `spread` may touch a whole vector's length of memory, whatever the mask. `out` may lie at or before `in`.
+ * `compact` and `spread` may touch a whole vector's length of memory, whatever the mask. `out` may be `in`,
+ * or lie before it.
  */
 
 #pragma once
@@ -55,7 +56,7 @@ struct shuffles {
 extern struct shuffles shuffles;
 #define NO_BYTE 0x80 /* In a shuffle, this gives a zero. */
 
-#if defined(KERNEL_AVX512) /* ---------------------------------------------------------------------------------------- */
+#if defined(KERNEL_AVX512) /* -------------------------------------------------------------------------------------- */
 #include <immintrin.h>
 
 INLINED uint64_t mask_of(byte_vector selection) { return _mm512_movepi8_mask((__m512i)selection); }
@@ -78,7 +79,7 @@ INLINED void store_past_cache(uint8_t *out, byte_vector bytes) { _mm512_stream_s
 
 INLINED void end_stores_past_cache(void) { _mm_sfence(); }
 
-#elif defined(KERNEL_AVX2) /* ---------------------------------------------------------------------------------------- */
+#elif defined(KERNEL_AVX2) /* -------------------------------------------------------------------------------------- */
 #include <immintrin.h>
 
 INLINED uint64_t mask_of(byte_vector selection) { return (uint32_t)_mm256_movemask_epi8((__m256i)selection); }
@@ -122,7 +123,7 @@ INLINED void store_past_cache(uint8_t *out, byte_vector bytes) { _mm256_stream_s
 
 INLINED void end_stores_past_cache(void) { _mm_sfence(); }
 
-#elif defined(KERNEL_NEON) /* ---------------------------------------------------------------------------------------- */
+#elif defined(KERNEL_NEON) /* -------------------------------------------------------------------------------------- */
 #include <arm_neon.h>
 
 INLINED uint64_t mask_of(byte_vector selection) {
@@ -158,7 +159,7 @@ INLINED void store_past_cache(uint8_t *out, byte_vector bytes) { store(out, byte
 
 INLINED void end_stores_past_cache(void) {}
 
-#else /* Portable C --------------------------------------------------------------------------------------------------- */
+#else /* Portable C ------------------------------------------------------------------------------------------------- */
 
 #define EACH_BYTE 0x0101010101010101u
 
@@ -190,7 +191,8 @@ INLINED byte_vector spread(const uint8_t *in, uint64_t mask) {
 }
 
 INLINED number_vector multiply_halves(number_vector numbers) {
-    return (number_vector){(numbers[0] & UINT32_MAX) * (numbers[0] >> 32), (numbers[1] & UINT32_MAX) * (numbers[1] >> 32)};
+    number_vector lower = numbers & UINT32_MAX;
+    return (number_vector){lower[0] * (numbers[0] >> 32), lower[1] * (numbers[1] >> 32)};
 }
 
 INLINED void store_past_cache(uint8_t *out, byte_vector bytes) { store(out, bytes); }
