@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streamckpt.base.checks import ChosenStep
+from streamckpt.base.collector import garbage_collector_paused
 from streamckpt.base.errors import RankMismatchError, StateMismatchError
 from streamckpt.engine.host.arena import Descriptor
 from streamckpt.engine.host.runtime import Runtime
@@ -50,7 +51,7 @@ class RestoreOutcome(NamedTuple):
     unsaved_buffers: Sequence[str] = ()  # As in `Unmatched`.
     attached: Mapping[str, Any] = {}  # A resume does not read these.
     position: DataPosition | None = None
-    stored: frozenset[EntryPath] = frozenset()  # The names that the checkpoint holds values for.
+    stored: frozenset[EntryPath] = frozenset()  # Only of a resume: the names that the checkpoint has values for.
     from_memory: float = 0.0  # The share of this rank's bytes that did not come from storage.
     is_snapshot: bool = False  # Whether it restored a snapshot. `head` is then the one that a rescue would write.
 
@@ -144,7 +145,9 @@ class Restorer:
         restore.carry_out(self._ranks, self._call)
 
         saved = restore.saved
-        stored = [node.path for node in saved.root.walk() if not isinstance(saved.first_entry(node), Omitted)]
+        stored = []
+        if self._resuming:
+            stored = [node.path for node in saved.root.walk() if not isinstance(saved.first_entry(node), Omitted)]
         return source, RestoreOutcome(
             head=source.head,
             state=self._state,
@@ -222,12 +225,13 @@ def restore_without_state(
 
     A typed value has its class if that is on torch's allow-list, unless the result `is_plain`.
     """
-    saved = SavedTree(source, None, options.rename)
-    ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=True)
-    targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype)
-    classes = KnownClasses(uses_allow_list=not is_plain)
-    binding = Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange(), classes, Offers())
-    build_state = Binder(binding).bind_without_state()
+    with garbage_collector_paused():
+        saved = SavedTree(source, None, options.rename)
+        ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=True)
+        targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype)
+        classes = KnownClasses(uses_allow_list=not is_plain)
+        binding = Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange(), classes, Offers())
+        build_state = Binder(binding).bind_without_state()
     if ledger.mismatches:
         problems = "\n".join(map(diagnostics.explain_mismatch, ledger.mismatches[:_MOST_PROBLEMS_SHOWN]))
         raise StateMismatchError(f"{source.name} does not fit the classes on torch's allow-list.", remedy=problems)

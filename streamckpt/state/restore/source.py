@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from streamckpt.base.progress import SILENT, Progress
 from streamckpt.engine.host.runtime import Runtime
@@ -18,7 +20,7 @@ from streamckpt.format.typed import Reviver, in_plain_form
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 
-class SavedCopy(NamedTuple):
+class SavedCopy(Struct, frozen=True, gc=False):
     """One rank's copy of one saved entry, as chosen for the rank that is restoring."""
 
     number: int  # The entry's index in the catalog.
