@@ -43,7 +43,7 @@ bench: .venv/bench-ready
 
 # Runs all, and fails at the end if any has missed a target.
 bench-scale: .venv/dev-ready
-	failed=0; for name in scale growth merge_memory incremental sidecar soak distant stall snapshots; do \
+	failed=0; for name in scale growth merge_memory incremental sidecar soak distant replicas many_tensors stall snapshots; do \
 		$(BIN)/python -m bench.$$name || failed=1; \
 	done; exit $$failed
 

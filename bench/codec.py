@@ -13,7 +13,7 @@ import torch
 from bench.tensors import tensors_of
 from bench.work import WORKS
 from streamckpt.format.codec import chunk_codec, kernel
-from streamckpt.format.codec.chunk_codec import CHUNK_SIZE, Placement, RawChunk
+from streamckpt.format.codec.chunk_codec import CHUNK_SIZE, Placement, RawChunk, StoredChunk
 
 _SAMPLE = 192 << 20
 _BATCH = 4 << 20  # The codecs take turns after so many bytes. ZipNN is fastest on inputs of this size.
@@ -35,11 +35,14 @@ class Ours:
         return self._out[: sum(chunk.stored for chunk in encoded)], encoded
 
     def decode(self, stored, encoded, place):
-        address = place.ctypes.data
-        for checksum, size in encoded:
-            chunk_codec.decode(stored[:size], CHUNK_SIZE, checksum, [Placement(0, CHUNK_SIZE, address)])
+        chunks = []
+        for (checksum, size), target in zip(encoded, place.reshape(-1, CHUNK_SIZE), strict=True):
+            whole = Placement(offset=0, address=target.ctypes.data, size=CHUNK_SIZE)
+            chunks.append(StoredChunk(stored[:size], CHUNK_SIZE, checksum, [whole]))
             stored = stored[size:]
-            address += CHUNK_SIZE
+        done = chunk_codec.place_batch(chunks)
+        for chunk, target in zip(chunks[done:], place.reshape(-1, CHUNK_SIZE)[done:], strict=True):
+            np.copyto(target, chunk_codec.decode(chunk._replace(placements=())))
         return place
 
 

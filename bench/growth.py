@@ -53,7 +53,8 @@ def main():
             os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(s3server.running()).endpoint
             root = f"s3://{s3server.BUCKET}"
         requests = concurrency.in_flight(concurrency.MachineShare.of_this_rank(), local="--s3" not in sys.argv).reads
-        window = WINDOW + max(requests - 6, 0) * concurrency.REQUEST_BYTES
+        request_bytes = concurrency.REQUEST_BYTES if "--s3" in sys.argv else concurrency.FILE_RANGE_BYTES
+        window = WINDOW + max(requests - 6, 0) * request_bytes
         print(f"{requests} requests in flight, and so a limit of {window / 1e6:.0f} MB")
         for name, pair in PAIRS.items():
             results = [in_new_process(_measure, f"{root}/{name}{at}", *sizes) for at, sizes in enumerate(pair)]

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 _DEADLINES = {
     "wheels": 20,
     "machine": 120,  # The first import of torch, which a cold disk makes slow.
-    "kernel": 20,
+    "kernel": 60,
     "doctor": 45,
     "timing tests": 120,
     "other tests": 90,

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -105,6 +105,33 @@ class Box(msgspec.Struct, frozen=True, array_like=True, order=True, gc=False):
                 for part in row.boxes_of_range(start_in_row, stop_in_row):
                     yield Box((row_offset, *part.offset), (1, *part.size))
                 start += stop_in_row - start_in_row
+
+
+class Runs(NamedTuple):
+    """The elements of a box as evenly spaced runs, in the row-major order of each of two boxes around it."""
+
+    length: int  # Of one run.
+    number: int
+    steps: tuple[int, int]  # From one run to the next, in each of the two.
+
+
+def runs_in_both(box: Box, first: Box, second: Box) -> Runs | None:
+    """The runs of `box` in the two boxes around it, or None if they are not evenly spaced."""
+    levels = [(1, (1, 1))]  # From the innermost out: how many items a level has, and the steps between them.
+    steps = (1, 1)
+    for length, first_length, second_length in reversed(list(zip(box.size, first.size, second.size, strict=True))):
+        count, inner_steps = levels[-1]
+        continues_the_level = steps == (count * inner_steps[0], count * inner_steps[1])
+        if continues_the_level:
+            levels[-1] = (count * length, inner_steps)
+        elif length > 1:
+            levels.append((length, steps))
+        steps = (steps[0] * first_length, steps[1] * second_length)
+    if len(levels) > 2:
+        return None
+    run_length, _ = levels[0]
+    number, run_steps = levels[1] if len(levels) == 2 else (1, (run_length, run_length))
+    return Runs(run_length, number, run_steps)
 
 
 def count_cut_dims(box: Box, shape: Shape) -> int:

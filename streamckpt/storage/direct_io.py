@@ -10,35 +10,32 @@ from __future__ import annotations
 import asyncio
 import errno
 import fcntl
+import functools
 import os
 import threading
 from collections.abc import AsyncIterator
 
 import numpy as np
 
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import PAGE_SIZE, Bytes, aligned_buffer
 from streamckpt.storage.base import Block
 
-_PAGE_SIZE = 4096
 LARGE_SIZE = 1 << 20  # A read or a block of this size is worth a direct call of its own.
 _BUFFER_SIZE = 4 << 20  # Other blocks are gathered into writes of this size.
 
 
 def _to_page_boundary(position: int) -> int:
     """The number of bytes from an address or an offset up to the next multiple of the page size, or 0 at one."""
-    return -position % _PAGE_SIZE
-
-
-def _aligned_buffer(size: int) -> Bytes:
-    """An uninitialised buffer that begins at a page boundary."""
-    room = np.empty(size + _PAGE_SIZE, np.uint8)
-    start = _to_page_boundary(room.ctypes.data)
-    return room[start : start + size]
+    return -position % PAGE_SIZE
 
 
 def is_on_disk(file: int | str) -> bool:
     """Whether a file, given by its descriptor or path, lies on a block device, and not on a network or other mount."""
-    device = os.stat(file).st_dev
+    return _is_block_device(os.stat(file).st_dev)
+
+
+@functools.cache
+def _is_block_device(device: int) -> bool:
     return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
 
 
@@ -74,10 +71,10 @@ def read_range(path: str, start: int, stop: int) -> Block | None:
     with open(path, "rb", buffering=0) as file:
         if not _start_direct(file.fileno()):
             return None
-        page_start = start - start % _PAGE_SIZE
+        page_start = start - start % PAGE_SIZE
         stop = min(stop, os.fstat(file.fileno()).st_size)
         length = max(stop - page_start, 0)
-        buffer = _aligned_buffer(length + _to_page_boundary(stop))
+        buffer = aligned_buffer(length + _to_page_boundary(stop))
         try:
             count = os.preadv(file.fileno(), [buffer.data], page_start)
         except OSError as error:
@@ -109,7 +106,7 @@ class Appender:
     def __init__(self, path: str) -> None:
         self._file = open(path, "r+b", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()  # A cancelled caller may close the file while its last write is still running.
-        self._buffer = _aligned_buffer(_BUFFER_SIZE)
+        self._buffer = aligned_buffer(_BUFFER_SIZE)
         self._buffered = 0  # The number of bytes at the start of the buffer that are still to be written.
         self._direct: bool | None = None  # Whether the file uses direct I/O. None until there is much to write.
 
@@ -145,12 +142,12 @@ class Appender:
     def _lines_up(self, data: Bytes) -> bool:
         """Whether the data's page boundaries in memory will be page boundaries in the file, as an arena's are."""
         # All that is written so far is whole pages, so `_buffered` tells where in a page the data will begin.
-        return data.ctypes.data % _PAGE_SIZE == self._buffered % _PAGE_SIZE
+        return data.ctypes.data % PAGE_SIZE == self._buffered % PAGE_SIZE
 
     def _write_without_copy(self, data: Bytes) -> Bytes:
         """Fills up the buffer's last page, writes the data's whole pages from where they lie, and returns the rest."""
         data = self._buffer_some(data, _to_page_boundary(self._buffered))
-        pages_end = len(data) - len(data) % _PAGE_SIZE
+        pages_end = len(data) - len(data) % PAGE_SIZE
         self._flush(data[:pages_end])
         return data[pages_end:]
 

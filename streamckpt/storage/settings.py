@@ -12,8 +12,9 @@ Pace = Callable[[int], Awaitable[None]]
 class InFlight(NamedTuple):
     """The number of large requests that a rank has under way at once."""
 
-    reads: int  # Ranges of up to 8 MiB.
+    reads: int  # Ranges of up to `range_size`.
     writes: int  # Files, or parts where a file is uploaded in several at once.
+    range_size: int = 8 << 20  # Adjacent chunks are fetched in one request, up to this many stored bytes.
 
 
 class StorageSettings(NamedTuple):

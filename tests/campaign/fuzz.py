@@ -192,8 +192,9 @@ def _chunks(count, seed):
             at = chance.randrange(min(len(data) + 1, chance.choice([8, 40, 1 << 20])))
             data[at : at + chance.choice([0, 1, 1, 1, 4, 1 << 20])] = chance.randbytes(chance.choice([0, 1, 1, 1, 4]))
         size = chance.choice([len(raw)] * 6 + [1, len(raw) - 1, chunk_codec.MAX_CHUNK_SIZE])
+        stored = np.frombuffer(bytes(data), np.uint8)
         with _capped(counts, "chunk"):
-            found = chunk_codec.decode(np.frombuffer(bytes(data), np.uint8), size, chunk_codec.checksum(raw))
+            found = chunk_codec.decode(chunk_codec.StoredChunk(stored, size, chunk_codec.checksum(raw)))
             assert found.tobytes() == raw.tobytes()
     return counts
 

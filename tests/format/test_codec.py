@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from streamckpt import CorruptCheckpointError
 from streamckpt.format.codec import chunk_codec, kernel, lanes, tiers
-from streamckpt.format.codec.chunk_codec import Placement, RawChunk
+from streamckpt.format.codec.chunk_codec import Placement, RawChunk, StoredChunk
 from tests.support import formats
 from tests.support.chunks import FLOATS, KERNELS, bytes_of, chunk_of, encode, encode_tensor, normal, using
 
@@ -25,7 +25,7 @@ needs_kernel = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C comp
 
 def decode(stored, raw, placements=()):
     """Decodes `stored` with the size and the checksum of `raw`."""
-    return chunk_codec.decode(stored, len(raw), xxhash.xxh3_128_hexdigest(raw), placements).tobytes()
+    return chunk_codec.decode(StoredChunk(stored, len(raw), xxhash.xxh3_128_hexdigest(raw), placements)).tobytes()
 
 
 def at_odd_address(array):
@@ -77,7 +77,7 @@ def test_the_kernels_checksum_is_that_of_the_xxhash_package_at_any_length(name):
     noise = np.random.default_rng(0).integers(256, size=3200, dtype=np.uint8)
     for size in range(1024, len(noise)):
         raw = noise[:size]
-        assert KERNELS[name].decode_chunk(raw, raw, xxhash.xxh3_128_hexdigest(raw), []), size
+        assert KERNELS[name].decode_chunks([StoredChunk(raw, size, xxhash.xxh3_128_hexdigest(raw))], raw) == 1, size
 
 
 @needs_kernel
@@ -137,6 +137,12 @@ def test_exponents_take_little_more_than_their_entropy(kind, largest_share):
     assert len(encode_tensor(tensor)) <= largest_share * tensor.nbytes
 
 
+def test_the_exponents_of_repeated_rows_take_next_to_nothing():
+    tensor = normal(4096).bfloat16().repeat(128)
+
+    assert len(encode_tensor(tensor)) < 0.51 * tensor.nbytes
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_noise_and_chunks_without_compression_are_stored_raw(name):
     noise = np.random.default_rng(0).integers(256, size=1 << 20, dtype=np.uint8)
@@ -163,22 +169,30 @@ def test_a_build_that_computes_wrongly_is_not_used():
         assert not kernel.is_sound(build)
 
 
-@pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("make", [FLOATS["fp32"], lambda count: normal(count).half()], ids=["fp32", "fp16"])
-def test_parts_are_placed_at_any_alignment_and_nothing_else_is_touched(name, make):
-    tensor = make(3000)
+@needs_kernel
+@given(
+    name=st.sampled_from(BUILDS or [None]),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+    offset=st.integers(-3000, 5000),
+    place=st.integers(0, 70),
+    size=st.integers(1, 900),
+    runs=st.integers(1, 9),
+    gaps=st.tuples(st.integers(0, 600), st.integers(0, 100)),
+)
+def test_what_a_chunk_has_of_some_runs_is_placed_and_nothing_else(name, dtype, offset, place, size, runs, gaps):
+    tensor = normal(1000).to(dtype)
     raw = bytes_of(tensor)
-    memory = np.zeros(8000, np.uint8)
+    step, address_step = (size + gap for gap in gaps)
+    memory = np.zeros(10_000, np.uint8)
     expected = memory.copy()
-    placements = []
-    for offset, size, place in [(0, 1, 3), (7, 63, 5), (100, 0, 70), (5, 1001, 71), (len(raw) - 4099, 4099, 2000)]:
-        placements.append(Placement(offset, size, memory.ctypes.data + place))
-        expected[place : place + size] = raw[offset : offset + size]
+    sources = offset + step * np.arange(runs)[:, None] + np.arange(size)
+    targets = place + address_step * np.arange(runs)[:, None] + np.arange(size)
+    is_inside = (sources >= 0) & (sources < len(raw))
+    expected[targets[is_inside]] = raw[sources[is_inside]]
 
     with using(name):
-        decode(encode_tensor(tensor), raw, placements)
-        with pytest.raises(ValueError, match="not inside"):
-            decode(encode_tensor(tensor), raw, [Placement(1, len(raw), memory.ctypes.data)])
+        placement = Placement(offset, memory.ctypes.data + place, size, runs, step, address_step)
+        decode(encode_tensor(tensor), raw, [placement])
 
     assert memory.tobytes() == expected.tobytes()
 
@@ -191,7 +205,7 @@ SMALL_CHUNKS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", BUILDS)
 @pytest.mark.parametrize("kind", SMALL_CHUNKS)
 def test_a_flipped_bit_or_a_cut_is_refused_and_places_nothing_or_else_is_harmless(name, kind):
     tensor = SMALL_CHUNKS[kind]()
@@ -207,7 +221,7 @@ def test_a_flipped_bit_or_a_cut_is_refused_and_places_nothing_or_else_is_harmles
             memory = np.zeros_like(raw)
             try:
                 with using(name):
-                    decode(damaged, raw, [Placement(0, len(raw), memory.ctypes.data)])
+                    decode(damaged, raw, [Placement(offset=0, address=memory.ctypes.data, size=len(raw))])
             except CorruptCheckpointError:
                 assert not memory.any()
             else:

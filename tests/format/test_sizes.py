@@ -43,6 +43,7 @@ def kinds():
         "causal mask": torch.ones(1024, 1024).tril().bool(),
         "pruned": numbers * (normal(COUNT, seed=1) > 0),
         "unused rows": numbers.view(1024, 1024) * (torch.rand(1024, 1) > 0.7),
+        "sorted bf16 in fp32": numbers.sort().values.bfloat16().float(),
         "noise": torch.randint(256, (4 * COUNT,), dtype=torch.uint8).view(torch.float32),
     }
 

@@ -83,7 +83,7 @@ def test_memory_beyond_the_arena_is_a_window_that_follows_the_settings(disk_or_s
     monkeypatch.setenv(concurrency.THREADS, "2")
     monkeypatch.setenv(concurrency.READS, str(requests))
     monkeypatch.setenv(concurrency.WRITES, str(requests if "://" in disk_or_s3 else 2))
-    more = (requests - 4) * concurrency.REQUEST_BYTES
+    more = (requests - 4) * (concurrency.REQUEST_BYTES if "://" in disk_or_s3 else concurrency.FILE_RANGE_BYTES)
     assert max(passes_on_ranks(0, _window, disk_or_s3)[0]) < 256e6 + more
 
 

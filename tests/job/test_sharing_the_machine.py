@@ -69,17 +69,17 @@ def test_the_threads_fit_the_cores_of_a_rank(tmp_path, monkeypatch, affinity, fi
 @pytest.mark.parametrize(
     ("free", "environment", "disk", "network"),
     [
-        (1 << 40, {}, (64, 8), (64, 64)),
-        (1 << 40, {"LOCAL_WORLD_SIZE": "8"}, (26, 8), (32, 32)),
-        (32 << 30, {"LOCAL_WORLD_SIZE": "8"}, (12, 3), (12, 12)),
-        (1 << 30, {}, (6, 1), (6, 4)),
+        (1 << 40, {}, (34, 8), (64, 64)),
+        (1 << 40, {"LOCAL_WORLD_SIZE": "8"}, (15, 8), (32, 32)),
+        (32 << 30, {"LOCAL_WORLD_SIZE": "8"}, (5, 3), (12, 12)),
+        (1 << 30, {}, (3, 1), (6, 4)),
         (1 << 30, {"STREAMCKPT_READS": "100", "STREAMCKPT_WRITES": "2", "STREAMCKPT_THREADS": ""}, (100, 2), (100, 2)),
     ],
 )
 def test_the_requests_in_flight_fit_the_node_and_its_memory(tmp_path, monkeypatch, free, environment, disk, network):
     share = pretend(monkeypatch, tmp_path, affinity=104, environment=environment, free=free)
-    assert concurrency.in_flight(share, local=True) == disk
-    assert concurrency.in_flight(share, local=False) == network
+    assert concurrency.in_flight(share, local=True)[:2] == disk
+    assert concurrency.in_flight(share, local=False)[:2] == network
 
 
 @pytest.mark.parametrize("name", ["STREAMCKPT_THREADS", "STREAMCKPT_READS", "STREAMCKPT_WRITES"])
@@ -122,7 +122,7 @@ def test_a_state_is_cut_into_as_many_files_as_can_be_written_at_once(run, monkey
 
 def test_the_codec_uses_as_many_threads_as_are_set_and_no_more(run, monkeypatch):
     monkeypatch.setenv("STREAMCKPT_THREADS", "6")
-    encode = data_files._encode_batch
+    encode = data_files.DataFileWriter._encode_batch
     together = threading.Barrier(6)
     threads = set()
 
@@ -131,7 +131,7 @@ def test_the_codec_uses_as_many_threads_as_are_set_and_no_more(run, monkeypatch)
         together.wait(30)
         return encode(*arguments)
 
-    monkeypatch.setattr(data_files, "_encode_batch", encode_together)
+    monkeypatch.setattr(data_files.DataFileWriter, "_encode_batch", encode_together)
     state = {"a": counting(24 << 20)}
     streamckpt.save(run, state)
     assert len(threads) == 6

@@ -23,8 +23,10 @@ static void fence_workspace(size_t count) {
 static bool try_decoding(const uint8_t *stored, size_t stored_size, size_t size, const char *expected) {
     uint8_t *scratch = malloc(size);
     uint8_t *placed = calloc(size, 1);
-    struct placement whole = {.size = size, .address = placed};
-    bool is_accepted = decode_chunk(stored, stored_size, scratch, size, expected, &whole, 1, &work);
+    struct placement whole = {.address = placed, .size = (int64_t)size, .runs = 1};
+    struct decoding chunk = {.stored = stored, .stored_size = stored_size, .size = size, .placement_count = 1};
+    memcpy(chunk.checksum, expected, CHECKSUM_DIGITS);
+    bool is_accepted = decode_chunks(&chunk, 1, &whole, scratch, &work);
     if (is_accepted) {
         char found[CHECKSUM_DIGITS];
         checksum(placed, size, found);

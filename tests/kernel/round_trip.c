@@ -17,9 +17,11 @@ int main(int count, char **arguments) {
         if (!decode_tiers(stored, chunk.stored, &work, size)) return 1;
         memcpy(placed + 1, work.symbols, size);
     } else {
-        struct placement whole = {.size = size, .address = placed + 1};
         if (!encode_chunks(&chunk, 1, stored, &work)) return 2;
-        if (!decode_chunk(stored, chunk.stored, scratch, size, chunk.checksum, &whole, 1, &work)) return 3;
+        struct placement whole = {.address = placed + 1, .size = (int64_t)size, .runs = 1};
+        struct decoding back = {.stored = stored, .stored_size = chunk.stored, .size = size, .placement_count = 1};
+        memcpy(back.checksum, chunk.checksum, CHECKSUM_DIGITS);
+        if (!decode_chunks(&back, 1, &whole, scratch, &work)) return 3;
         fwrite(chunk.checksum, 1, CHECKSUM_DIGITS, stdout);
     }
     fwrite(stored, 1, chunk.stored, stdout);

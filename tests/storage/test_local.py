@@ -62,7 +62,7 @@ def test_a_file_system_without_hard_links_holds_a_run(run, monkeypatch):
 def random_bytes(size, *, aligned):
     """Random bytes that begin at a page boundary, or else one byte after it."""
     start = 0 if aligned else 1
-    data = direct_io._aligned_buffer(size + 1)[start : start + size]
+    data = direct_io.aligned_buffer(size + 1)[start : start + size]
     data[:] = np.random.default_rng(0).integers(256, size=size)
     return data
 
@@ -142,3 +142,22 @@ def test_off_a_disk_every_file_is_written_and_read_through_aiofiles(run, monkeyp
     files = [path.name for path in run.glob("step-*/**/*") if path.is_file()]
     assert len(files) == 3
     assert all(modes_by_name[name] == {"r+b", "rb"} for name in files)
+
+
+def test_encoded_blocks_go_to_a_disk_from_where_they_lie(run, monkeypatch):
+    monkeypatch.setenv("STREAMCKPT_THREADS", "1")
+    make_trouble(monkeypatch, None)
+    lines_up = direct_io.Appender._lines_up
+    answers = []
+
+    def lines_up_and_note(appender, data):
+        answers.append(lines_up(appender, data))
+        return answers[-1]
+
+    monkeypatch.setattr(direct_io.Appender, "_lines_up", lines_up_and_note)
+
+    streamckpt.save(run, {"a": torch.randn(8 * MIB)})
+
+    if not answers:
+        pytest.skip("this file system has no direct writes")
+    assert all(answers)

@@ -19,6 +19,8 @@ MAX_SETTING = 512
 # The host memory that one more codec thread, request or open file takes, at most.
 THREAD_BYTES = 16 << 20
 REQUEST_BYTES = 10 << 20  # A range that is read, or a part that is uploaded, with its connection's buffers.
+# A range that is read from a file system. Its trips between threads cost as much as decoding 4 MiB, so it is large.
+FILE_RANGE_BYTES = 24 << 20
 FILE_BYTES = 40 << 20  # A file that is written to a disk.
 
 _MEMORY_DIVISOR = 32  # By default, each setting may take 1/32 of the rank's share of the free memory.
@@ -32,6 +34,7 @@ _MAX_REQUESTS_PER_NODE = 256  # At the 50 MB/s or more of one connection to S3, 
 
 # A shortage of memory never brings a value below these.
 _MIN_THREADS = 4  # If there are that many cores.
+_MIN_FILE_READS = 3
 _MIN_READS = 6
 _MIN_UPLOADS = 4
 
@@ -86,17 +89,17 @@ def codec_threads(share: MachineShare, *, beside_training: bool = False) -> int:
 def in_flight(share: MachineShare, *, local: bool) -> InFlight:
     """How many large requests to storage are under way at once.
 
-    A disk is kept busy by as many requests as the threads can serve. A network needs more, to hide its latency.
+    A disk is kept busy by a few more requests than there are threads. A network needs more, to hide its latency.
     """
     if local:
         threads = codec_threads(share)
-        reads = share.afford(2 * threads, REQUEST_BYTES, least=_MIN_READS)
+        reads = share.afford(threads + 2, FILE_RANGE_BYTES, least=_MIN_FILE_READS)
         writes = share.afford(min(threads, _MAX_FILES), FILE_BYTES, least=1)
-    else:
-        wanted = min(_MAX_REQUESTS, _MAX_REQUESTS_PER_NODE // share.ranks)
-        reads = share.afford(wanted, REQUEST_BYTES, least=_MIN_READS)
-        writes = share.afford(wanted, REQUEST_BYTES, least=_MIN_UPLOADS)
-    return InFlight(reads=_setting(READS) or reads, writes=_setting(WRITES) or writes)
+        return InFlight(_setting(READS) or reads, _setting(WRITES) or writes, range_size=FILE_RANGE_BYTES)
+    wanted = min(_MAX_REQUESTS, _MAX_REQUESTS_PER_NODE // share.ranks)
+    reads = share.afford(wanted, REQUEST_BYTES, least=_MIN_READS)
+    writes = share.afford(wanted, REQUEST_BYTES, least=_MIN_UPLOADS)
+    return InFlight(_setting(READS) or reads, _setting(WRITES) or writes)
 
 
 def _free_memory() -> int:

@@ -10,9 +10,9 @@ from typing import Protocol
 from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError
 from streamckpt.base.text import list_some
 from streamckpt.engine.host.arena import Descriptor
-from streamckpt.engine.read.chunks import stored_bytes_of
-from streamckpt.engine.read.delivery import decode_and_hand_out, hand_out
-from streamckpt.engine.read.ranges import ChunkRange, PieceRead
+from streamckpt.engine.read.chunks import stored_chunk
+from streamckpt.engine.read.delivery import find_placements, hand_out, pass_as_arrays
+from streamckpt.engine.read.ranges import ChunkRange, PieceRead, PlannedChunk
 from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE
 from streamckpt.format.codec import chunk_codec
@@ -77,13 +77,35 @@ class StoredChunks:
 
 def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Receiver) -> None:
     """Decodes, checks and hands out the chunks of a range. `data` is their file from the first chunk on."""
-    data_offset = wanted.chunks[0].chunk.offset
-    for planned in wanted.chunks:
+    chunks = wanted.chunks
+    stored = []
+    other_reads = []  # For each chunk, those that have no placement.
+    for planned in chunks:
+        placements, others = find_placements(planned, receive)
         try:
-            decode_and_hand_out(planned, stored_bytes_of(planned.chunk, data, data_offset), receive)
+            stored.append(stored_chunk(planned.chunk, data, chunks[0].chunk.offset, placements))
         except CorruptCheckpointError as error:
-            reason = f"in the chunk at byte {planned.chunk.offset}, {error.reason}"
-            raise damaged_file_error(storage, wanted.key, planned.reads, reason) from None
+            raise _damaged_chunk_error(storage, wanted.key, planned, error) from None
+        other_reads.append(others)
+
+    done = 0
+    while done < len(chunks):
+        # A chunk with other reads goes by itself, since the next one would take the place of its raw bytes.
+        stop = next((index for index in range(done, len(chunks)) if other_reads[index]), len(chunks))
+        done += chunk_codec.place_batch(stored[done:stop])
+        if done < len(chunks):
+            try:
+                pass_as_arrays(other_reads[done], chunks[done].start, chunk_codec.decode(stored[done]), receive)
+            except CorruptCheckpointError as error:
+                raise _damaged_chunk_error(storage, wanted.key, chunks[done], error) from None
+            done += 1
+
+
+def _damaged_chunk_error(
+    storage: Storage, key: str, planned: PlannedChunk, cause: CorruptCheckpointError
+) -> CorruptCheckpointError:
+    reason = f"in the chunk at byte {planned.chunk.offset}, {cause.reason}"
+    return damaged_file_error(storage, key, planned.reads, reason)
 
 
 def damaged_file_error(storage: Storage, key: str, reads: Iterable[PieceRead], reason: str) -> CorruptCheckpointError:

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 
 import numpy as np
 
 from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.chunk_codec import Placement, StoredChunk
 from streamckpt.format.records import Chunk, DataFile
 from streamckpt.storage import Block, Storage
 
-RANGE_SIZE = 8 << 20  # Adjacent chunks are fetched in one request, up to this many stored bytes.
 
-
-def extends_range(first: Chunk, last: Chunk, chunk: Chunk) -> bool:
+def extends_range(first: Chunk, last: Chunk, chunk: Chunk, range_size: int) -> bool:
     """Whether `chunk` can join the request that fetches the chunks from `first` to `last`."""
     is_adjacent = chunk.file == last.file and chunk.offset == last.offset + last.stored
     size_with_it = chunk.offset + chunk.stored - first.offset
-    return is_adjacent and size_with_it <= RANGE_SIZE
+    return is_adjacent and size_with_it <= range_size
 
 
-def group_adjacent(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+def group_adjacent(chunks: Iterable[Chunk], range_size: int) -> Iterator[list[Chunk]]:
     """Splits `chunks`, in their order, into groups that one request each can fetch."""
     group: list[Chunk] = []
     for chunk in chunks:
-        if group and not extends_range(group[0], group[-1], chunk):
+        if group and not extends_range(group[0], group[-1], chunk, range_size):
             yield group
             group = []
         group.append(chunk)
@@ -36,12 +34,13 @@ def group_adjacent(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         yield group
 
 
-def stored_bytes_of(chunk: Chunk, data: Block, data_offset: int) -> Bytes:
-    """The encoded bytes of `chunk`. `data` is a part of its file that begins at `data_offset`."""
+def stored_chunk(chunk: Chunk, data: Block, data_offset: int, placements: Sequence[Placement] = ()) -> StoredChunk:
+    """`chunk` as the codec takes it. `data` is a part of its file that begins at `data_offset`."""
     start = chunk.offset - data_offset
     if start + chunk.stored > len(data):
         raise CorruptCheckpointError("the file ends before the chunk does")
-    return np.frombuffer(data, np.uint8, count=chunk.stored, offset=start)
+    encoded = np.frombuffer(data, np.uint8, count=chunk.stored, offset=start)
+    return StoredChunk(encoded, chunk.size, chunk.checksum, placements)
 
 
 async def read_checked(storage: Storage, pool: Executor, key: str, group: list[Chunk]) -> Block:
@@ -59,7 +58,7 @@ async def read_checked(storage: Storage, pool: Executor, key: str, group: list[C
 
     def check_chunks() -> None:
         for chunk in group:
-            chunk_codec.decode(stored_bytes_of(chunk, data, start), chunk.size, chunk.checksum)
+            chunk_codec.decode(stored_chunk(chunk, data, start))
 
     await asyncio.get_running_loop().run_in_executor(pool, check_chunks)
     return data

@@ -14,7 +14,8 @@ from msgspec import Struct
 from streamckpt.base.errors import CorruptCheckpointError
 from streamckpt.engine.read.chunks import extends_range
 from streamckpt.engine.read.requests import ReadRequest
-from streamckpt.format.boxes import MAX_DIMS, Box
+from streamckpt.format.boxes import MAX_DIMS, Box, runs_in_both
+from streamckpt.format.codec.chunk_codec import Placement
 from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.entries import Catalog, Shard, Tensor
 from streamckpt.format.names import show_path
@@ -31,8 +32,8 @@ class Overlap(Struct, frozen=True, gc=False):
     first_byte: int  # With `stop_byte`, the shortest range of the shard's bytes that holds `wanted`.
     stop_byte: int
     has_gaps: bool  # Whether that range holds other elements too.
-    # If `wanted` is one run of bytes both in the shard and in the requested box: where it begins in the latter.
-    run_offset: int | None
+    # How the codec can place `wanted`, if the chunk began with the shard and the requested box lay at address 0.
+    placement: Placement | None
 
 
 class PieceRead(Struct, gc=False):
@@ -88,9 +89,6 @@ def _overlaps(shards: Iterable[Shard], requested: Box, item_size: int) -> Iterat
         if wanted is None:
             continue
         first, stop = wanted.span_in(shard.box)
-        has_gaps = stop - first != wanted.volume
-        first_requested, stop_requested = wanted.span_in(requested)
-        is_one_run = not has_gaps and stop_requested - first_requested == wanted.volume
         yield Overlap(
             rank=shard.rank,
             stored=shard.box,
@@ -98,9 +96,26 @@ def _overlaps(shards: Iterable[Shard], requested: Box, item_size: int) -> Iterat
             item_size=item_size,
             first_byte=first * item_size,
             stop_byte=stop * item_size,
-            has_gaps=has_gaps,
-            run_offset=first_requested * item_size if is_one_run else None,
+            has_gaps=stop - first != wanted.volume,
+            placement=_placement(wanted, shard.box, requested, item_size),
         )
+
+
+def _placement(wanted: Box, stored: Box, requested: Box, item_size: int) -> Placement | None:
+    runs = runs_in_both(wanted, stored, requested)
+    if runs is None:
+        return None
+    first_stored, _ = wanted.span_in(stored)
+    first_requested, _ = wanted.span_in(requested)
+    stored_step, requested_step = runs.steps
+    return Placement(
+        offset=first_stored * item_size,
+        address=first_requested * item_size,
+        size=runs.length * item_size,
+        runs=runs.number,
+        step=stored_step * item_size,
+        address_step=requested_step * item_size,
+    )
 
 
 class ReceiptIndex:
@@ -121,7 +136,9 @@ class ReceiptIndex:
             starts_by_box_number[piece.box][piece.entry] = start
             start += volumes[piece.box] * ITEM_SIZE[tensor.dtype]
 
-    def ranges_for(self, rank: int, reads: list[PieceRead], key_of_file: Callable[[str], str]) -> list[ChunkRange]:
+    def ranges_for(
+        self, rank: int, reads: list[PieceRead], key_of_file: Callable[[str], str], range_size: int
+    ) -> list[ChunkRange]:
         """The fewest ranges that hold all that `reads` want, and no chunk that they do not."""
         reads_by_chunk: dict[int, list[PieceRead]] = defaultdict(list)
         for read in reads:
@@ -136,7 +153,8 @@ class ReceiptIndex:
         ranges: list[ChunkRange] = []
         for chunk_index in sorted(reads_by_chunk):
             chunk = self.receipt.chunks[chunk_index]
-            if not ranges or not extends_range(ranges[-1].chunks[0].chunk, ranges[-1].chunks[-1].chunk, chunk):
+            current = ranges[-1].chunks if ranges else None
+            if current is None or not extends_range(current[0].chunk, current[-1].chunk, chunk, range_size):
                 ranges.append(ChunkRange(rank, keys[chunk.file], []))
             ranges[-1].chunks.append(PlannedChunk(chunk, self._chunk_starts[chunk_index], reads_by_chunk[chunk_index]))
         return ranges

@@ -94,10 +94,11 @@ class CheckpointReader:
         """The ranges of chunks that serve `requests`. It reads the receipts that are needed, and no tensor data."""
         reads_by_rank = split_by_writer(self.catalog, requests)
         await map_concurrently(self._receipt_index, reads_by_rank)
+        range_size = self.storage.in_flight.range_size
         ranges = []
         for rank in sorted(reads_by_rank):
             with naming_file(self.storage, self._receipt_key(rank)):
-                ranges += self._receipts[rank].ranges_for(rank, reads_by_rank[rank], self.data_key)
+                ranges += self._receipts[rank].ranges_for(rank, reads_by_rank[rank], self.data_key, range_size)
         return ranges
 
     async def read(

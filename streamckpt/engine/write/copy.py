@@ -146,7 +146,7 @@ class _RankCopier:
 
     async def _read_originals(self, files: list[DataFile], chunks: list[Chunk]) -> AsyncGenerator[Block, None]:
         """Yields the stored bytes of `chunks`, which lie in the original's `files`."""
-        for neighbours in group_adjacent(chunks):
+        for neighbours in group_adjacent(chunks, self.reader.storage.in_flight.range_size):
             key = self.reader.data_key(files[neighbours[0].file].name)
             yield await self._read_checked(self.reader.storage, key, neighbours)
 
@@ -157,7 +157,7 @@ class _RankCopier:
             await self._read_checked(self.out, files[neighbours[0].file].name, neighbours)
 
         reads_at_once = max(self.out.in_flight.reads // _RANKS_AT_ONCE, 1)
-        await map_concurrently(check, group_adjacent(chunks), reads_at_once)
+        await map_concurrently(check, group_adjacent(chunks, self.out.in_flight.range_size), reads_at_once)
 
     async def _read_checked(self, storage: Storage, key: str, neighbours: list[Chunk]) -> Block:
         """Reads and checks neighbouring chunks of one file, and counts them as progress."""

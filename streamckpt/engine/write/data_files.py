@@ -7,12 +7,11 @@ import contextlib
 import functools
 import math
 import secrets
+from collections import deque
 from collections.abc import AsyncGenerator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from streamckpt.base.errors import CheckpointError
 from streamckpt.engine.host.runtime import map_concurrently
@@ -20,6 +19,7 @@ from streamckpt.engine.host.stream_source import StreamSource, require_current
 from streamckpt.engine.run.metadata_io import attempt_key
 from streamckpt.engine.write.stream import Batch, Span, extent_of, group_ranges
 from streamckpt.format.codec import chunk_codec
+from streamckpt.format.codec.buffers import PAGE_SIZE, aligned_buffer
 from streamckpt.format.codec.chunk_codec import Bytes, EncodedChunk, RawChunk
 from streamckpt.format.records import Attempt, Chunk, DataFile
 from streamckpt.storage import Storage
@@ -64,10 +64,11 @@ class _PendingFile:
 
 
 class _EncodedBatch(NamedTuple):
-    """The chunks of one batch. Their stored bytes lie end to end at the start of `buffer`."""
+    """The chunks of one batch."""
 
-    buffer: Bytes
     chunks: list[EncodedChunk]
+    block: Bytes  # Their stored bytes, end to end.
+    buffer: Bytes | None  # What `block` lies in, unless that is the source's own memory.
 
 
 # One file's batches, in order. Each is a future, which may still be running on the pool.
@@ -162,15 +163,13 @@ class DataFileWriter:
                 future = await queue.get()
                 batch_taken.set()
                 encoded = await future
-                batch_start = offset
                 for span, (checksum, stored) in zip(spans, encoded.chunks, strict=True):
                     chunk = Chunk(size=span.size, checksum=checksum, file=file.number, offset=offset, stored=stored)
                     file.chunks.append(chunk)
                     offset += stored
-                yield encoded.buffer[: offset - batch_start].data
-                # Storage is done with a block once it asks for the next. Without compression, the buffer may be the
-                # source's own memory, which must not be reused.
-                if self._compress:
+                yield encoded.block.data
+                # Storage is done with a block once it asks for the next.
+                if encoded.buffer is not None:
                     self._spare_buffers.append(encoded.buffer)
         finally:
             self._open_files -= 1
@@ -185,6 +184,8 @@ class DataFileWriter:
         An error goes into the queue in place of the next batch.
         """
         loop = asyncio.get_running_loop()
+        unfinished: deque[asyncio.Future[_EncodedBatch]] = deque()
+        offset = 0  # Where the first of those begins in the file.
         try:
             for spans in batches:
                 while queue.qsize() > self._threads_per_file():  # The feeder is far enough ahead of storage.
@@ -192,8 +193,12 @@ class DataFileWriter:
                     await batch_taken.wait()
                 require_current(self._source.is_current(), self._attempt)
                 batch = await Batch.fetch(self._source, spans)
+                while unfinished and (unfinished[0].done() or len(unfinished) >= self._threads_per_file()):
+                    encoded = await asyncio.shield(unfinished.popleft())
+                    offset += len(encoded.block)
                 await self._wait_for_free_thread()
-                future = loop.run_in_executor(self._pool, _encode_batch, batch, self._spare_buffers, self._compress)
+                future = loop.run_in_executor(self._pool, self._encode_batch, batch, offset)
+                unfinished.append(future)
                 self._encoding.add(future)
                 queue.put_nowait(future)
         except Exception as error:
@@ -210,20 +215,26 @@ class DataFileWriter:
             done, _ = await asyncio.wait(self._encoding, return_when=asyncio.FIRST_COMPLETED)
             self._encoding -= done
 
+    def _encode_batch(self, batch: Batch, file_offset: int) -> _EncodedBatch:
+        """Checksums and encodes the chunks of a batch. This runs on the pool.
 
-def _encode_batch(batch: Batch, spare_buffers: list[Bytes], compress: bool) -> _EncodedBatch:
-    """Checksums and encodes the chunks of a batch. This runs on the pool."""
-    raw_chunks = batch.raw_chunks()
-    if not compress and sum(map(len, raw_chunks)) == len(batch.data):
-        # The batch has no gaps, so it is stored just as it is, with no copy.
-        chunks = [EncodedChunk(chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
-        return _EncodedBatch(batch.data, chunks)
+        The block begins where `file_offset` does within a page, so that a disk can take it without a copy. That offset
+        is only right while the file has one thread, and a wrong one costs just that copy.
+        """
+        raw_chunks = batch.raw_chunks()
+        if not self._compress and sum(map(len, raw_chunks)) == len(batch.data):
+            # The batch has no gaps, so it is stored just as it is.
+            chunks = [EncodedChunk(chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
+            return _EncodedBatch(chunks, batch.data, buffer=None)
 
-    buffer = _take_buffer(spare_buffers)
-    to_encode = [
-        RawChunk(raw, span.word_size, span.has_wide_exponent) for span, raw in zip(batch.spans, raw_chunks, strict=True)
-    ]
-    return _EncodedBatch(buffer, chunk_codec.encode_batch(to_encode, buffer, compress=compress))
+        buffer = _take_buffer(self._spare_buffers)
+        out = buffer[file_offset % PAGE_SIZE :]
+        to_encode = [
+            RawChunk(raw, span.word_size, span.has_wide_exponent)
+            for span, raw in zip(batch.spans, raw_chunks, strict=True)
+        ]
+        chunks = chunk_codec.encode_batch(to_encode, out, compress=self._compress)
+        return _EncodedBatch(chunks, out[: sum(chunk.stored for chunk in chunks)], buffer)
 
 
 def _take_buffer(spare_buffers: list[Bytes]) -> Bytes:
@@ -231,4 +242,4 @@ def _take_buffer(spare_buffers: list[Bytes]) -> Bytes:
     try:
         return spare_buffers.pop()
     except IndexError:
-        return np.empty(BATCH_SIZE + chunk_codec.SLACK, np.uint8)
+        return aligned_buffer(PAGE_SIZE + BATCH_SIZE + chunk_codec.SLACK)

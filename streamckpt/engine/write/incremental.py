@@ -156,5 +156,6 @@ async def _damaged_files(storage: Storage, pool: Executor, files: list[DataFile]
             damaged.add(number)
 
     in_file_order = sorted(chunks, key=lambda chunk: (chunk.file, chunk.offset))
-    await map_concurrently(read_back, group_adjacent(in_file_order), storage.in_flight.reads)
+    groups = group_adjacent(in_file_order, storage.in_flight.range_size)
+    await map_concurrently(read_back, groups, storage.in_flight.reads)
     return damaged

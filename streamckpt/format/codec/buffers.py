@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ Bytes = NDArray[np.uint8]
 
 CHUNK_SIZE = 1 << 20  # The most raw bytes that this version puts in a chunk.
 MAX_CHUNK_SIZE = 4 << 20  # The most that the format allows.
+PAGE_SIZE = 4096
 
 
 class RawChunk(NamedTuple):
@@ -29,11 +31,33 @@ class EncodedChunk(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Says that some bytes of a raw chunk belong at an address in host memory. Its maker vouches for that memory."""
+    """Says where some bytes of a raw chunk belong in host memory. Its maker vouches for that memory.
 
-    offset: int  # In the chunk.
-    size: int
-    address: int
+    The bytes are evenly spaced runs, such as the same columns of many rows. What lies outside the chunk is left out.
+    """
+
+    offset: int  # Of the first run, from the start of the chunk. It is negative if that run begins in an earlier one.
+    address: int  # Where the first run belongs.
+    size: int  # Of one run.
+    runs: int = 1
+    step: int = 1 << 62  # From one run to the next in the chunk. It is at least `size`.
+    address_step: int = 0  # The same in memory.
+
+
+class StoredChunk(NamedTuple):
+    """A chunk to decode."""
+
+    data: Bytes
+    size: int  # Of its raw bytes.
+    checksum: str  # Of its raw bytes.
+    placements: Sequence[Placement] = ()
+
+
+def aligned_buffer(size: int) -> Bytes:
+    """An uninitialised buffer that begins at a page boundary."""
+    room = np.empty(size + PAGE_SIZE, np.uint8)
+    start = -room.ctypes.data % PAGE_SIZE
+    return room[start : start + size]
 
 
 def address_of(buffer: Bytes, size: int = 0) -> int:

@@ -40,8 +40,10 @@ def build_all() -> tuple[list[Path], list[str]]:
     failures = []
     for name in [*_BUILDS_BY_MACHINE.get(platform.machine(), []), "portable"]:
         path = library_path(name)
+        unfinished = path.with_name(f"unfinished-{path.name}")  # To load half a library would crash the process.
         try:
-            subprocess.run([*compiler, *common_flags, *FLAGS[name], *SOURCES, "-o", path], check=True)
+            subprocess.run([*compiler, *common_flags, *FLAGS[name], *SOURCES, "-o", unfinished], check=True)
+            unfinished.replace(path)
         except (OSError, subprocess.CalledProcessError):
             failures.append(f"{compiler[0]} could not build the {name} kernel.")
         else:

@@ -1,11 +1,10 @@
-"""Encoding batches of chunks, decoding and placing one, and the checksum that the whole format uses.
+"""Encoding chunks, decoding and placing them, and the checksum that the whole format uses.
 
 Each call of C or NumPy here releases the GIL, and taking it back interrupts the training thread. So the calls are few.
 """
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import threading
 from collections.abc import Sequence
@@ -22,7 +21,8 @@ from streamckpt.format.codec.buffers import (
     EncodedChunk,
     Placement,
     RawChunk,
-    address_of,
+    StoredChunk,
+    aligned_buffer,
 )
 
 __all__ = [
@@ -33,10 +33,13 @@ __all__ = [
     "EncodedChunk",
     "Placement",
     "RawChunk",
+    "StoredChunk",
+    "can_place",
     "checksum",
     "decode",
     "encode_batch",
     "place",
+    "place_batch",
     "scratch",
 ]
 
@@ -47,14 +50,14 @@ class _Scratch(threading.local):
     """Each thread's room for one raw chunk. It is reused, so that it stays in the processor's cache."""
 
     def __init__(self) -> None:
-        self.chunk = np.empty(MAX_CHUNK_SIZE, np.uint8)
+        self.chunk = aligned_buffer(MAX_CHUNK_SIZE)
 
 
 _scratch = _Scratch()
 
 
 def scratch(size: int) -> Bytes:
-    """Room for a reader to put one raw chunk. It is valid until this thread next calls `scratch` or `decode`."""
+    """Room for a reader to put one raw chunk. It is valid until this thread next calls it, or decodes."""
     return _scratch.chunk[:size]
 
 
@@ -93,49 +96,42 @@ def _encode_one(chunk: RawChunk, out: Bytes, compress: bool) -> EncodedChunk:
     return EncodedChunk(digest, stored)
 
 
-def decode(stored: Bytes, size: int, expected: str, placements: Sequence[Placement] = ()) -> Bytes:
+def can_place() -> bool:
+    """Whether chunks may have placements. It takes the kernel to carry them out."""
+    return kernel.in_use is not None
+
+
+def decode(chunk: StoredChunk) -> Bytes:
     """Decodes a chunk, checks it, and only then copies parts of it to their places.
 
-    Args:
-        stored: The encoded bytes.
-        size: The number of raw bytes.
-        expected: The checksum of the raw bytes.
-        placements: Where its parts belong.
-
     Returns:
-        The raw bytes. They are valid while `stored` is, and until this thread next calls `scratch` or `decode`.
+        The raw bytes. They are valid while the stored ones are, and until this thread next decodes or calls `scratch`.
 
     Raises:
         CorruptCheckpointError: The chunk is malformed, or fails its checksum. Nothing has been placed.
     """
-    _require_inside(placements, size)
-    is_raw = len(stored) == size
-    raw = stored if is_raw else scratch(size)
-    if kernel.in_use and kernel.in_use.decode_chunk(stored, raw, expected, placements):
+    is_raw = len(chunk.data) == chunk.size
+    raw = chunk.data if is_raw else scratch(chunk.size)
+    if place_batch([chunk]):
         return raw
 
     if not is_raw:
-        raw = lanes.decode(stored, raw)
-    if checksum(raw) != expected:
+        raw = lanes.decode(chunk.data, raw)
+    if checksum(raw) != chunk.checksum:
         raise CorruptCheckpointError("its checksum does not match")
-    place(raw, placements)
+    place(raw, chunk.placements)
     return raw
+
+
+def place_batch(chunks: Sequence[StoredChunk]) -> int:
+    """Does `decode` for as many of the first chunks as one call of the kernel can, and returns how many that is."""
+    if not chunks or kernel.in_use is None:
+        return 0
+    return kernel.in_use.decode_chunks(chunks, _scratch.chunk)
 
 
 def place(raw: Bytes, placements: Sequence[Placement]) -> None:
     """Copies parts of a raw chunk, which has been checked, to their places."""
-    if not placements:
-        return
-    _require_inside(placements, len(raw))
-    if kernel.in_use:
+    if placements:
+        assert kernel.in_use is not None
         kernel.in_use.place(raw, placements)
-        return
-    raw_address = address_of(raw)
-    for offset, size, address in placements:
-        ctypes.memmove(address, raw_address + offset, size)
-
-
-def _require_inside(placements: Sequence[Placement], chunk_size: int) -> None:
-    for offset, size, _ in placements:
-        if not 0 <= offset <= offset + size <= chunk_size <= MAX_CHUNK_SIZE:
-            raise ValueError(f"bytes {offset} to {offset + size} are not inside a chunk of {chunk_size}")

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 
@@ -15,7 +15,16 @@ import numpy as np
 import xxhash
 
 from streamckpt.format.codec import build
-from streamckpt.format.codec.buffers import MAX_CHUNK_SIZE, Bytes, EncodedChunk, Placement, RawChunk, address_of
+from streamckpt.format.codec.buffers import (
+    MAX_CHUNK_SIZE,
+    Bytes,
+    EncodedChunk,
+    Placement,
+    RawChunk,
+    StoredChunk,
+    address_of,
+    aligned_buffer,
+)
 
 _INTERFACE_VERSION = 1
 _CHECKSUM_DIGITS = 32
@@ -35,11 +44,21 @@ class _Encoding(ctypes.Structure):
     )
 
 
+class _Decoding(ctypes.Structure):
+    _fields_ = (
+        ("stored", c_void_p),
+        ("stored_size", c_size_t),
+        ("size", c_size_t),
+        ("placement_count", c_size_t),
+        ("checksum", ctypes.c_char * _CHECKSUM_DIGITS),
+    )
+
+
 # The types of each function's result and arguments.
 _SIGNATURES = {
     "encode_chunks": (c_size_t, [c_void_p, c_size_t, c_void_p, c_void_p]),
-    "decode_chunk": (c_bool, [c_void_p, c_size_t, c_void_p, c_size_t, c_char_p, c_void_p, c_size_t, c_void_p]),
-    "place": (None, [c_void_p, c_void_p, c_size_t]),
+    "decode_chunks": (c_size_t, [c_void_p, c_size_t, c_void_p, c_void_p, c_void_p]),
+    "place": (None, [c_void_p, c_size_t, c_void_p, c_size_t]),
     "encode_lane": (c_size_t, [c_void_p, c_size_t, c_void_p, c_size_t, c_void_p]),
     "decode_tiers": (c_bool, [c_void_p, c_size_t, c_void_p, c_size_t]),
     "split_words": (c_bool, [_Cut, c_size_t, c_void_p, c_void_p, c_void_p, c_void_p]),
@@ -53,7 +72,7 @@ class _Workspace(threading.local):
     """Each thread's own working memory."""
 
     def __init__(self, size: int) -> None:
-        self.memory = np.empty(size, np.uint8)
+        self.memory = aligned_buffer(size)
         self.address = address_of(self.memory)
 
 
@@ -64,7 +83,8 @@ class Kernel:
         """Loads it. Raises `OSError` if it is missing, or was built from another version."""
         self.name = name
         self._library = ctypes.CDLL(str(path))
-        if ctypes.c_int.in_dll(self._library, "interface_version").value != _INTERFACE_VERSION:
+        has_version = hasattr(self._library, "interface_version")
+        if not has_version or ctypes.c_int.in_dll(self._library, "interface_version").value != _INTERFACE_VERSION:
             raise OSError(f"{path} was built from another version")
         for function_name, (result_type, argument_types) in _SIGNATURES.items():
             function = getattr(self._library, function_name)
@@ -85,31 +105,23 @@ class Kernel:
         done = self._library.encode_chunks(encodings, len(chunks), out_address, self._workspace.address)
         return [EncodedChunk(encoding.checksum.decode(), encoding.stored) for encoding in encodings[:done]]
 
-    def decode_chunk(self, stored: Bytes, raw: Bytes, checksum: str, placements: Sequence[Placement]) -> bool:
-        """Decodes a chunk into `raw` unless it is stored raw, checks it, and only then places it.
+    def decode_chunks(self, chunks: Sequence[StoredChunk], scratch: Bytes) -> int:
+        """Decodes each chunk into `scratch` unless it is stored raw, checks it, and only then places it.
 
-        It returns False, with nothing placed, if the chunk is damaged or is not one that the kernel writes.
+        It stops before the first that is damaged, or is not one that the kernel writes. Returns how many it has done.
         """
-        digits = checksum.encode()
-        if len(digits) != _CHECKSUM_DIGITS:
-            return False
-        table = _placement_table(placements)
-        is_done: bool = self._library.decode_chunk(
-            address_of(stored),
-            len(stored),
-            address_of(raw),
-            len(raw),
-            digits,
-            table.buffer_info()[0],
-            len(placements),
-            self._workspace.address,
+        decodings = (_Decoding * len(chunks))(*map(_decoding_of, chunks))
+        table = _placement_table(itertools.chain.from_iterable(chunk.placements for chunk in chunks))
+        scratch_address = address_of(scratch, max(chunk.size for chunk in chunks))
+        done: int = self._library.decode_chunks(
+            decodings, len(chunks), table.buffer_info()[0], scratch_address, self._workspace.address
         )
-        return is_done
+        return done
 
     def place(self, raw: Bytes, placements: Sequence[Placement]) -> None:
         """Copies parts of a raw chunk to their places."""
         table = _placement_table(placements)
-        self._library.place(address_of(raw), table.buffer_info()[0], len(placements))
+        self._library.place(address_of(raw), len(raw), table.buffer_info()[0], len(placements))
 
     def encode_lane(self, lane: Bytes, most: int) -> Bytes | None:
         """A lane of bytes in the tiered code, or None if that takes more than `most` bytes."""
@@ -140,9 +152,16 @@ class Kernel:
         return list(pairs)
 
 
-def _placement_table(placements: Sequence[Placement]) -> array.array[int]:
-    """The placements as C structs. Their three fields each have the size of a long."""
-    return array.array("L", itertools.chain.from_iterable(placements))
+def _decoding_of(chunk: StoredChunk) -> _Decoding:
+    digits = chunk.checksum.encode()
+    if len(digits) != _CHECKSUM_DIGITS:
+        digits = b""  # It then matches nothing.
+    return _Decoding(address_of(chunk.data), len(chunk.data), chunk.size, len(chunk.placements), digits)
+
+
+def _placement_table(placements: Iterable[Placement]) -> array.array[int]:
+    """The placements as C structs, all of whose fields have 64 bits."""
+    return array.array("q", itertools.chain.from_iterable(placements))
 
 
 def _require_lane_size(count: int) -> None:
@@ -182,7 +201,11 @@ def is_sound(kernel: Kernel) -> bool:
     encoded = kernel.encode_chunks([RawChunk(sample, word_size=4, has_wide_exponent=True)], out)
     if not encoded or encoded[0].checksum != expected:
         return False
-    return kernel.decode_chunk(out[: encoded[0].stored], np.empty_like(sample), expected, placements=[])
+    placed = np.zeros_like(sample)
+    whole = Placement(offset=0, address=address_of(placed), size=len(placed))
+    stored = StoredChunk(out[: encoded[0].stored], len(sample), expected, [whole])
+    kernel.decode_chunks([stored], np.empty_like(sample))
+    return np.array_equal(placed, sample)
 
 
 # The build that this process uses. If it is None, NumPy and zstd do all the work.

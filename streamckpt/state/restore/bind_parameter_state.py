@@ -31,7 +31,7 @@ class PairedMember(NamedTuple):
     saved: SavedSlot
 
 
-class _StateBuilder(Struct, frozen=True, gc=False):
+class _StateBuilder(Struct, frozen=True):
     """The builder of one parameter's state. A closure would give the garbage collector four objects to go through."""
 
     builders: ItemBuilders

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamckpt.base.errors import LayoutError
 from streamckpt.engine.read.requests import HostReceiver
 from streamckpt.format.boxes import Box
+from streamckpt.state.live.index import name_entry
 from streamckpt.state.restore.plan import Destination
 from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.tensors import device as device_module
-from streamckpt.state.tensors.bits import CARRIERS, DTYPES, as_array, integer_view
+from streamckpt.state.tensors.bits import CARRIERS, DTYPES, as_array, checked_tensor, integer_view
 from streamckpt.state.tensors.device import Device
 from streamckpt.state.tensors.upload import Uploader
+
+
+class _Target(NamedTuple):
+    """A destination that takes its elements as arrays, in the form that is fastest to write to."""
+
+    memory: NDArray[Any] | torch.Tensor  # An array if it is on the host and needs no conversion.
+    element_dtype: torch.dtype  # What the delivered elements are viewed as, before they are copied into a tensor.
+    device: Device | None  # The GPU that it is on.
 
 
 class DestinationWriter(HostReceiver):
@@ -25,23 +35,20 @@ class DestinationWriter(HostReceiver):
     def __init__(self) -> None:
         self._destinations: list[Destination] = []
         self._views: list[torch.Tensor] = []
-        self._devices: list[Device | None] = []  # The GPU that each is on.
-        self._addresses: list[int | None] = []  # Of those that the codec can fill, once reading begins.
+        self._addresses: list[int | None] = []  # Once reading begins, of those that the codec can fill.
+        self._targets: dict[int, _Target] = {}  # Each is made when it is first needed.
         self._uploaders: dict[Device, Uploader] = {}
 
     def add(self, destination: Destination, view: torch.Tensor) -> None:
         """Makes `view` the memory of the next destination."""
-        if view.shape != destination.box.size:  # The codec writes to its address without a check of its own.
-            raise ValueError(f"a shard of the shape {tuple(view.shape)} cannot hold the box {destination.box}")
         self._destinations.append(destination)
         self._views.append(view)
-        self._devices.append(device_module.device_of(view))
 
     def fill_from(self, source: RestoreSource) -> None:
         """Reads what `source` has prepared, and returns once the data has arrived on every device."""
-        self._addresses = [self._find_address(destination) for destination in range(len(self._views))]
+        self._addresses = list(map(_host_address, self._destinations, self._views))
         with contextlib.ExitStack() as stack:
-            for device in set(self._devices):
+            for device in set(map(device_module.device_of, self._views)):
                 if device is not None:
                     self._uploaders[device] = stack.enter_context(contextlib.closing(Uploader(device)))
             source.read(self)
@@ -49,33 +56,50 @@ class DestinationWriter(HostReceiver):
     def address_of(self, destination: int) -> int | None:
         return self._addresses[destination]
 
-    def _find_address(self, destination: int) -> int | None:
-        view = self._views[destination]
-        is_on_host = view.is_cpu and self._devices[destination] is None
-        if is_on_host and view.is_contiguous() and self._keeps_bits(destination):
-            return view.data_ptr()
-        return None
-
-    def _keeps_bits(self, destination: int) -> bool:
-        """Whether the destination's memory is to get the stored bits, with no conversion."""
-        view = self._views[destination]
-        stored_dtype = DTYPES[self._destinations[destination].stored_dtype]
-        return view.dtype == stored_dtype and not view.is_conj() and not view.is_neg()
-
     def __call__(self, destination: int, box: Box, elements: NDArray[Any]) -> None:
-        target = self._views[destination]
-        device = self._devices[destination]
+        target = self._targets.get(destination)
+        if target is None:
+            target = _target_of(self._destinations[destination], self._views[destination])
+            self._targets[destination] = target
         index = box.slices_in(self._destinations[destination].box)
-        element_dtype = DTYPES[self._destinations[destination].stored_dtype]
+        if isinstance(target.memory, np.ndarray):
+            np.copyto(target.memory[index], elements)
+            return
         with torch.inference_mode():  # It allows writing to parameters and to inference tensors alike.
-            keeps_bits = self._keeps_bits(destination)
-            if keeps_bits:  # They are copied as integers, which no kernel alters.
-                target = integer_view(target)
-                element_dtype = CARRIERS[element_dtype.itemsize]
-
-            if device is not None:
-                self._uploaders[device].put(target[index], elements, element_dtype)
-            elif keeps_bits and target.is_cpu:
-                np.copyto(as_array(target)[index], elements)
+            if target.device is None:
+                target.memory[index].copy_(torch.from_numpy(np.array(elements)).view(target.element_dtype))
             else:
-                target[index].copy_(torch.from_numpy(np.array(elements)).view(element_dtype))
+                self._uploaders[target.device].put(target.memory[index], elements, target.element_dtype)
+
+
+def _host_address(destination: Destination, view: torch.Tensor) -> int | None:
+    """Where the codec may write the stored bytes of the destination's whole box, if anywhere.
+
+    The codec checks nothing, and users' code has run since the tensor was bound. So this looks at the tensor again.
+    """
+    try:
+        if view.shape != destination.box.size or view.dtype != DTYPES[destination.dtype]:
+            raise LayoutError("its shape or dtype changed during the restore, as through another object's state_dict()")
+        checked_tensor(view)
+    except LayoutError as error:
+        name_entry(error, destination.path)
+        raise
+    if not view.is_cpu or device_module.device_of(view) is not None:
+        return None
+    address = view.data_ptr()  # It is 0 for a tensor that has no memory of its own.
+    return address if address and view.is_contiguous() and _keeps_bits(destination, view) else None
+
+
+def _keeps_bits(destination: Destination, view: torch.Tensor) -> bool:
+    """Whether the memory is to get the stored bits, with no conversion."""
+    return destination.dtype == destination.stored_dtype and not view.is_conj() and not view.is_neg()
+
+
+def _target_of(destination: Destination, view: torch.Tensor) -> _Target:
+    device = device_module.device_of(view)
+    stored_dtype = DTYPES[destination.stored_dtype]
+    if not _keeps_bits(destination, view):
+        return _Target(view, stored_dtype, device)
+    integers = integer_view(view)  # No kernel alters their bits.
+    is_on_host = device is None and view.is_cpu
+    return _Target(as_array(integers) if is_on_host else integers, CARRIERS[stored_dtype.itemsize], device)

@@ -37,7 +37,7 @@ from streamckpt.state.tensors.subclasses import forget_derived_values
 NewDtype = Callable[[Tensor], str]
 
 
-class _Filled(Struct, frozen=True, gc=False):
+class _Filled(Struct, frozen=True):
     """A tensor that the plan writes to, under one of its names."""
 
     path: EntryPath
@@ -46,7 +46,7 @@ class _Filled(Struct, frozen=True, gc=False):
     local: torch.Tensor  # As in `LocalShards`, or the tensor itself if that is a plain one.
 
 
-class ReadyValue(Struct, frozen=True, gc=False):
+class ReadyValue(Struct, frozen=True):
     """Gives a value that is known already. It is as `lambda: value`, in a sixth of the memory."""
 
     value: Any
@@ -55,7 +55,7 @@ class ReadyValue(Struct, frozen=True, gc=False):
         return self.value
 
 
-class _Argument(Struct, gc=False):
+class _Argument(Struct):
     """A tensor that an object's `load_state_dict` will be given. `allocate` decides which tensor that is."""
 
     path: EntryPath

@@ -127,7 +127,7 @@ class OutlineWalker(StateWalker):
             [node[1:] for node in tree.nodes],
             list(map(type, tree.modules)),
             list(state_dict),
-            list(map(tuple, parameter_tables)),
+            [tuple(table.keys()) for table in parameter_tables],  # A scripted module's table is no iterable.
             configs,
         )
         self.found.tensors += state_dict.values()

@@ -55,7 +55,7 @@ class PlacedTensor(NamedTuple):
     declared_ranks: int = EVERYWHERE
 
 
-class LocalShards(Struct, frozen=True, gc=False):
+class LocalShards(Struct, frozen=True):
     """What this rank holds of one tensor.
 
     Attributes:

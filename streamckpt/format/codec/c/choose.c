@@ -8,6 +8,11 @@
 #define QUICK_TIERS 4        /* From a sample, it is not worth looking for more tiers than this. */
 #define WORST_BITS 6         /* Exponents that take more than this are left to zstd. */
 
+/* To find repeats, so many words are compared, at so many places, which lie so far apart. */
+#define PROBED_WORDS 8
+#define PROBES 64
+#define PROBE_DISTANCE 256
+
 /* An odd stride does not fall into step with rows, whose lengths are mostly powers of two. */
 static size_t stride_for(size_t count, size_t samples) { return count / samples | 1; }
 
@@ -23,8 +28,20 @@ EXPORTED void count_pairs(size_t words, const uint8_t *raw, size_t width, size_t
     }
 }
 
-/* Chooses the cut for words of `cut->width`. Returns false if their mantissas are not noise, as where many are zero:
- * zstd does better then. The test for noise is that of lanes.py. */
+/* Whether the words in the middle of a chunk come again soon, at a round distance, as where rows repeat. */
+static bool seems_to_repeat(const uint8_t *raw, size_t words, size_t width) {
+    size_t middle = words / 2;
+    size_t stop = smaller(words - PROBED_WORDS, middle + PROBES * PROBE_DISTANCE);
+    for (size_t i = middle + PROBE_DISTANCE; i <= stop; i += PROBE_DISTANCE) {
+        if (memcmp(raw + middle * width, raw + i * width, PROBED_WORDS * width) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Chooses the cut for words of `cut->width`. Returns false if they repeat, or if their mantissas are not noise, as where
+ * many are zero: zstd does better then. The test for noise is that of lanes.py. */
 bool choose_cut(const uint8_t *raw, size_t words, struct cut *cut) {
     size_t width = cut->width;
     size_t stride = stride_for(words, SAMPLED_WORDS);
@@ -49,7 +66,7 @@ bool choose_cut(const uint8_t *raw, size_t words, struct cut *cut) {
             return false;
         }
     }
-    return true;
+    return !seems_to_repeat(raw, words, width);
 }
 
 /* The byte values from the most frequent down, and how often each was sampled. */

@@ -3,7 +3,7 @@
  * Every other chunk is left to lanes.py. So is one that seems damaged, and that file then says what is wrong with it.
  */
 
-#include "vectors.h"
+#include "kernel.h"
 
 #define ROTATED 0x80 /* This is added to the count of lanes. */
 #define MAX_LANES 3
@@ -107,30 +107,14 @@ EXPORTED size_t encode_chunks(struct encoding *chunks, size_t count, uint8_t *ou
 
 /* ---- Decoding ---- */
 
-/* Says that `size` bytes from `offset` of a raw chunk belong at `address`. */
-struct placement {
-    size_t offset;
-    size_t size;
-    uint8_t *address;
+/* One chunk of a batch. */
+struct decoding {
+    const uint8_t *stored;
+    size_t stored_size;
+    size_t size; /* Of its raw bytes. */
+    size_t placement_count;
+    char checksum[CHECKSUM_DIGITS];
 };
-
-/* A large copy whose result nobody is about to read. Through the cache, each line would first be fetched. */
-static void copy_past_cache(uint8_t *out, const uint8_t *in, size_t size) {
-    size_t done = smaller(-(uintptr_t)out % 64, size);
-    memcpy(out, in, done);
-    for (; done + VECTOR_SIZE <= size; done += VECTOR_SIZE) {
-        store_past_cache(out + done, load(in + done));
-    }
-    memcpy(out + done, in + done, size - done);
-}
-
-/* Copies parts of a raw chunk to their places. The caller has checked that they lie inside it. */
-EXPORTED void place(const uint8_t *raw, const struct placement *placements, size_t count) {
-    for (size_t index = 0; index < count; index++) {
-        copy_past_cache(placements[index].address, raw + placements[index].offset, placements[index].size);
-    }
-    end_stores_past_cache();
-}
 
 /* Decodes into `raw`. Returns false unless the chunk has just the headers that `encode_chunk` would give it. */
 static bool decode_lanes(const uint8_t *stored, size_t stored_size, uint8_t *raw, size_t size, struct workspace *work) {
@@ -156,23 +140,39 @@ static bool decode_lanes(const uint8_t *stored, size_t stored_size, uint8_t *raw
     return true;
 }
 
-/* Decodes a chunk of `size` raw bytes into `scratch`, unless it is stored raw. Only once its checksum has matched does
- * it carry out the placements. Returns false, with nothing placed, if the chunk is left to lanes.py. */
-EXPORTED bool decode_chunk(const uint8_t *stored, size_t stored_size, uint8_t *scratch, size_t size,
-                           const char expected[CHECKSUM_DIGITS], const struct placement *placements, size_t count,
-                           struct workspace *work) {
-    bool is_raw = stored_size == size;
-    if (!fits_kernel(size, 1) || !(is_raw || decode_lanes(stored, stored_size, scratch, size, work))) {
+/* Decodes a chunk into `scratch`, unless it is stored raw. Only once its checksum has matched does it carry out the
+ * placements. Returns false, with nothing placed, if the chunk is left to lanes.py. */
+static bool decode_chunk(const struct decoding *chunk, const struct placement *placements, uint8_t *scratch,
+                         struct workspace *work) {
+    if (!fits_kernel(chunk->size, 1)) {
         return false;
     }
-    const uint8_t *raw = is_raw ? stored : scratch;
+    const uint8_t *raw = chunk->stored;
+    if (chunk->stored_size != chunk->size) {
+        if (!decode_lanes(chunk->stored, chunk->stored_size, scratch, chunk->size, work)) {
+            return false;
+        }
+        raw = scratch;
+    }
     char found[CHECKSUM_DIGITS];
-    checksum(raw, size, found);
-    if (memcmp(found, expected, CHECKSUM_DIGITS) != 0) {
+    checksum(raw, chunk->size, found);
+    if (memcmp(found, chunk->checksum, CHECKSUM_DIGITS) != 0) {
         return false;
     }
-    place(raw, placements, count);
+    place(raw, chunk->size, placements, chunk->placement_count);
     return true;
+}
+
+/* Decodes, checks and places chunks, up to the first that it leaves to lanes.py, and returns how many it has done.
+ * Their placements lie end to end. `scratch` has room for the largest. */
+EXPORTED size_t decode_chunks(const struct decoding *chunks, size_t count, const struct placement *placements,
+                              uint8_t *scratch, struct workspace *work) {
+    size_t done = 0;
+    while (done < count && decode_chunk(&chunks[done], placements, scratch, work)) {
+        placements += chunks[done].placement_count;
+        done++;
+    }
+    return done;
 }
 
 /* ---- For kernel.py, before it calls any of the above ---- */

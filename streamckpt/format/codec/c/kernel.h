@@ -4,6 +4,7 @@
  *   planes.c     cuts words into lanes, and joins them again
  *   choose.c     decides from samples how to code a chunk
  *   tiers.c      the tiered code of one lane of bytes
+ *   place.c      copies a raw chunk to where it belongs
  *   checksum.c   XXH3-128
  *   vectors.h    the few operations that differ between instruction sets
  *
@@ -60,6 +61,16 @@ struct cut {
     bool low_is_zero; /* Whether the lower 16 bits of all 32-bit words are zero, and so are not stored. */
 };
 
+/* As `Placement` in buffers.py. */
+struct placement {
+    int64_t offset;
+    uint8_t *address;
+    int64_t size;
+    int64_t runs;
+    int64_t step;
+    int64_t address_step;
+};
+
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
@@ -79,6 +90,9 @@ void find_centres(struct workspace *work, size_t count);
 size_t encode_tiers(const struct tiered_code *code, struct workspace *work, size_t count, uint8_t *out, size_t room);
 EXPORTED size_t encode_lane(const uint8_t *lane, size_t count, uint8_t *out, size_t room, struct workspace *work);
 EXPORTED bool decode_tiers(const uint8_t *lane, size_t size, struct workspace *work, size_t count);
+
+/* place.c */
+EXPORTED void place(const uint8_t *raw, size_t size, const struct placement *placements, size_t count);
 
 /* checksum.c */
 void checksum(const uint8_t *data, size_t size, char digits[CHECKSUM_DIGITS]);

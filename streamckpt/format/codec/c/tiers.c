@@ -180,16 +180,24 @@ INLINED uint64_t escapes_of(const struct stored_tier *stored, unsigned bits, siz
     return escapes;
 }
 
-static size_t count_escapes(const struct stored_tier *stored) {
+INLINED size_t count_escapes(const struct stored_tier *stored, unsigned bits) {
     size_t escaped = 0;
     size_t first = 0;
     for (; first + 64 <= stored->count; first += 64) {
-        escaped += count_bits(escapes_of(stored, stored->tier.bits, first, 64));
+        escaped += count_bits(escapes_of(stored, bits, first, 64));
     }
     if (first < stored->count) {
-        escaped += count_bits(escapes_of(stored, stored->tier.bits, first, stored->count - first));
+        escaped += count_bits(escapes_of(stored, bits, first, stored->count - first));
     }
     return escaped;
+}
+
+static size_t count_tier_escapes(const struct stored_tier *stored) {
+    switch (stored->tier.bits) {
+    case 1: return count_escapes(stored, 1);
+    case 2: return count_escapes(stored, 2);
+    default: return count_escapes(stored, 3);
+    }
 }
 
 /* Decodes `length` symbols from number `first` on. Takes those that escaped from `escaped`, and returns how many. */
@@ -262,7 +270,7 @@ static bool take_tier(struct reader *reader, size_t count, struct stored_tier *s
         return false;
     }
     memcpy(stored->tier.symbols + 1, symbols, symbol_count(stored->tier.bits));
-    stored->escaped = count_escapes(stored);
+    stored->escaped = count_tier_escapes(stored);
     return true;
 }
 

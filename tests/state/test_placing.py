@@ -1,0 +1,140 @@
+"""Restored bytes reach exactly their places in live memory, with the C kernel and without it."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import streamckpt
+from streamckpt import Layout
+from streamckpt.engine.read import delivery
+from streamckpt.format.boxes import Box, runs_in_both
+from tests.support.chunks import KERNELS, normal, using
+
+SHAPE = (5, 300, 700)  # Its chunks end in the middle of rows.
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), *[st.integers(0, 1)] * 2), max_size=4))
+def test_runs_name_the_same_elements_as_slicing_does(dimensions):
+    size = tuple(length for length, _, _ in dimensions)
+    origin = (0,) * len(size)
+    box = Box(origin, size)
+    outers = [Box(origin, tuple(each[0] + each[side] for each in dimensions)) for side in (1, 2)]
+
+    runs = runs_in_both(box, *outers)
+
+    if runs is None:
+        assert sum(length > 1 for length in size) > 1
+        return
+    for outer, step in zip(outers, runs.steps, strict=True):
+        expected = np.arange(outer.volume).reshape(outer.size)[box.slices_in(outer)]
+        found = step * np.arange(runs.number)[:, None] + np.arange(runs.length)
+        assert found.ravel().tolist() == expected.ravel().tolist()
+
+
+@pytest.mark.parametrize("kernel_name", KERNELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_any_box_is_filled_and_the_memory_around_it_is_not(run, kernel_name, dtype):
+    whole = normal(np.prod(SHAPE)).view(SHAPE).to(dtype)
+    with using(next(iter(KERNELS))):
+        streamckpt.save(run, {"t": whole})
+
+    for cuts in [[], [(0, 1, 3)], [(1, 7, 200)], [(2, 3, 1)], [(0, 2, 3), (2, 100, 333)], [(1, 5, 9), (2, 1, 600)]]:
+        layout = Layout(SHAPE)
+        expected = whole
+        for cut in cuts:
+            layout = layout.narrow(*cut)
+            expected = expected.narrow(*cut)
+        memory = torch.zeros(expected.numel() + 2, dtype=dtype)
+        live = memory[1:-1].view(expected.shape)
+
+        with using(kernel_name):
+            streamckpt.load(run, {"t": live}, layouts={"t": layout})
+
+        assert torch.equal(live, expected)
+        assert memory[0] == memory[-1] == 0
+
+
+@pytest.mark.skipif(len(KERNELS) == 1, reason="needs the C kernel")
+def test_rows_and_columns_of_plain_tensors_take_no_call_for_each(run, monkeypatch):
+    whole = normal(1 << 20).view(1024, 1024)
+    streamckpt.save(run, {"columns": whole, "small": [row.clone() for row in whole[:50]]})
+    state = {"columns": torch.zeros(1024, 100), "small": [torch.zeros(1024) for _ in range(50)]}
+    monkeypatch.setattr(delivery, "boxes_in_chunk", None)
+
+    streamckpt.load(run, state, layouts={"columns": Layout(whole.shape).narrow(1, 9, 100)})
+
+    assert torch.equal(state["columns"], whole[:, 9:109])
+    assert torch.equal(torch.stack(state["small"]), whole[:50])
+
+
+class Meddler:
+    """Its `state_dict` changes a tensor that the restore has bound already."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def state_dict(self):
+        self.change()
+        return {"n": 1}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensor: tensor.set_(torch.zeros(10)), "shape or dtype changed"),
+        (lambda tensor: setattr(tensor, "data", tensor.half()), "shape or dtype changed"),
+        (lambda tensor: tensor.untyped_storage().resize_(0), "storage has been freed"),
+    ],
+)
+def test_a_tensor_that_shrinks_during_a_restore_is_named_and_not_overrun(run, change, message):
+    streamckpt.save(run, {"a": torch.ones(1 << 20), "b": {"n": 3}})
+    live = torch.zeros(1 << 20)
+
+    with pytest.raises(streamckpt.LayoutError, match=f"a: its {message}"):
+        streamckpt.load(run, {"a": live, "b": Meddler(lambda: change(live))})
+
+
+def test_a_tensor_without_memory_is_an_error_and_no_crash(run):
+    streamckpt.save(run, {"t": normal(5000)})
+
+    with pytest.raises(streamckpt.CheckpointError):
+        streamckpt.load(run, {"t": torch._efficientzerotensor(5000)})
+
+
+def test_a_model_that_keeps_the_error_of_its_load_can_still_be_freed(run):
+    streamckpt.save(run, {"m": nn.Linear(300, 300), "x": torch.ones(3)})
+    model = nn.Linear(300, 300)
+    model.weight.owner = model
+    try:
+        streamckpt.load(run, {"m": model, "x": torch.ones(9)})
+    except streamckpt.StateMismatchError as error:
+        model.last_error = error
+    assert model.last_error
+    reference = weakref.ref(model)
+
+    del model
+    gc.collect()
+
+    assert reference() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_comes_back(run):
+    saved, live = (torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))) for _ in range(2))
+    with streamckpt.Checkpointer(run, {"m": saved}) as ckpt:
+        for step in range(3):
+            saved(torch.randn(3, 4))
+            ckpt.save(step)
+
+    streamckpt.load(run, {"m": live})
+
+    torch.testing.assert_close(live.state_dict(), saved.state_dict(), rtol=0, atol=0)
