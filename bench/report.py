@@ -29,6 +29,7 @@ COLUMNS = {
     "read over needed": Column("Bytes read over needed", factor=1, decimals=2),
     "encode": Column("Encode (GB/s)", factor=1, decimals=2),
     "decode": Column("Decode (GB/s)", factor=1, decimals=2),
+    "decode into place": Column("Decode into place (GB/s)", factor=1, decimals=2),
     "size": Column("Size", factor=1, decimals=4),
     "step": Column("Quiet step (ms)"),
     "first step": Column("First step (ms)"),

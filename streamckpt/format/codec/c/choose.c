@@ -40,8 +40,8 @@ static bool seems_to_repeat(const uint8_t *raw, size_t words, size_t width) {
     return false;
 }
 
-/* Chooses the cut for words of `cut->width`. Returns false if they repeat, or if their mantissas are not noise, as where
- * many are zero: zstd does better then. The test for noise is that of lanes.py. */
+/* Chooses the cut for words of `cut->width`. Returns false if they repeat, or if their mantissas are not noise, as
+ * where many are zero: zstd does better then. The test for noise is that of lanes.py. */
 bool choose_cut(const uint8_t *raw, size_t words, struct cut *cut) {
     size_t width = cut->width;
     size_t stride = stride_for(words, SAMPLED_WORDS);

@@ -84,6 +84,7 @@ static bool encode_chunk(struct encoding *chunk, uint8_t *out, struct workspace 
     if (!choose_code_by_sample(work, words, &code)) {
         return false;
     }
+    work->upcoming = (uintptr_t)chunk->raw + chunk->size; /* The next chunk, as a rule. */
     size_t room = smaller(words, chunk->size - 1 - starts.top);
     size_t top_size = encode_tiers(&code, work, words, out + starts.top, room);
     if (top_size == 0) {
@@ -133,6 +134,7 @@ static bool decode_lanes(const uint8_t *stored, size_t stored_size, uint8_t *raw
     if (memcmp(headers, stored, starts.low) != 0) {
         return false;
     }
+    work->upcoming = (uintptr_t)stored; /* The mantissas. */
     if (!decode_tiers(stored + starts.top, stored_size - starts.top, work, words)) {
         return false;
     }

@@ -27,6 +27,7 @@
 #define INLINED static inline __attribute__((always_inline))
 
 #define BYTE_VALUES 256
+#define CACHE_LINE 64
 #define MAX_CHUNK_SIZE (4 << 20)
 #define MIN_CHUNK_SIZE 1024 /* Smaller chunks are left to Python. */
 #define CHECKSUM_DIGITS 32
@@ -52,6 +53,9 @@ struct tiered_code {
 struct workspace {
     uint8_t symbols[MAX_CHUNK_SIZE + CENTRED_WORDS]; /* With room for loops that run past the last symbol. */
     uint8_t centres[MAX_CHUNK_SIZE / CENTRED_WORDS];
+    /* The address of what will be read next. The tiers' loops leave memory idle, so they fetch it into the cache on the
+     * side. That is only a hint, for which any address is safe. */
+    uintptr_t upcoming;
 };
 
 /* How the floats of a chunk are cut into lanes. The upper 16 bits of each are its middle byte and its top byte. */

@@ -2,7 +2,6 @@
 
 #include "vectors.h"
 
-#define CACHE_LINE 64
 #define SHORT_COPY 256
 
 /* A copy whose result nobody is about to read. Through the cache, each line would first be fetched. */

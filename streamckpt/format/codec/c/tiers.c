@@ -8,6 +8,7 @@
 #include "vectors.h"
 
 #define CODE_HEADER_SIZE 2 /* Whether it is centred, and the number of tiers. */
+#define FETCHED_PER_SYMBOL 2
 
 struct shuffles shuffles;
 
@@ -37,6 +38,13 @@ INLINED uint64_t read_bits(const uint8_t *plane, size_t first, size_t length) {
     uint64_t mask = 0;
     memcpy(&mask, plane + first / 8, plane_size(length));
     return mask;
+}
+
+/* Fetches what is upcoming, at the pace of a loop that has come to symbol `first`. A faster pace would stall it. */
+INLINED void fetch_ahead(uintptr_t upcoming, size_t first) {
+    for (size_t offset = 0; offset < FETCHED_PER_SYMBOL * VECTOR_SIZE; offset += CACHE_LINE) {
+        __builtin_prefetch((const void *)(upcoming + FETCHED_PER_SYMBOL * first + offset));
+    }
 }
 
 /* ---- Centres ---- */
@@ -92,12 +100,14 @@ INLINED size_t pack_vector(struct tier tier, const uint8_t *symbols, size_t firs
     return count_bits(escapes);
 }
 
-INLINED size_t pack(struct tier tier, unsigned bits, uint8_t *symbols, size_t count, uint8_t *planes) {
+INLINED size_t pack(struct tier tier, unsigned bits, uint8_t *symbols, size_t count, uint8_t *planes,
+                    uintptr_t upcoming) {
     tier.bits = bits;
     size_t escaped = 0;
     size_t first = 0;
     for (; first + VECTOR_SIZE <= count; first += VECTOR_SIZE) {
         escaped += pack_vector(tier, symbols, first, VECTOR_SIZE, planes, plane_size(count), symbols + escaped);
+        fetch_ahead(upcoming, first);
     }
     if (first < count) {
         escaped += pack_vector(tier, symbols, first, count - first, planes, plane_size(count), symbols + escaped);
@@ -106,11 +116,11 @@ INLINED size_t pack(struct tier tier, unsigned bits, uint8_t *symbols, size_t co
 }
 
 /* Writes a tier's planes, moves the symbols that escape to the front of `symbols`, and returns how many they are. */
-static size_t pack_tier(struct tier tier, uint8_t *symbols, size_t count, uint8_t *planes) {
+static size_t pack_tier(struct tier tier, uint8_t *symbols, size_t count, uint8_t *planes, uintptr_t upcoming) {
     switch (tier.bits) {
-    case 1: return pack(tier, 1, symbols, count, planes);
-    case 2: return pack(tier, 2, symbols, count, planes);
-    default: return pack(tier, 3, symbols, count, planes);
+    case 1: return pack(tier, 1, symbols, count, planes, upcoming);
+    case 2: return pack(tier, 2, symbols, count, planes, upcoming);
+    default: return pack(tier, 3, symbols, count, planes, upcoming);
     }
 }
 
@@ -137,7 +147,9 @@ size_t encode_tiers(const struct tiered_code *code, struct workspace *work, size
         }
         out[size] = (uint8_t)tier.bits;
         memcpy(out + size + 1, tier.symbols + 1, symbol_count(tier.bits));
-        count = pack_tier(tier, work->symbols, count, out + planes_start);
+        size_t escaped = pack_tier(tier, work->symbols, count, out + planes_start, work->upcoming);
+        work->upcoming += FETCHED_PER_SYMBOL * count;
+        count = escaped;
         size = end;
     }
 
@@ -220,12 +232,13 @@ INLINED size_t unpack_vector(const struct stored_tier *stored, unsigned bits, ui
     return count_bits(escapes);
 }
 
-INLINED void unpack(struct stored_tier stored, unsigned bits, uint8_t *end) {
+INLINED void unpack(struct stored_tier stored, unsigned bits, uint8_t *end, uintptr_t upcoming) {
     uint8_t *symbols = end - stored.count;
     const uint8_t *escaped = end - stored.escaped;
     size_t first = 0;
     for (; first + VECTOR_SIZE <= stored.count; first += VECTOR_SIZE) {
         escaped += unpack_vector(&stored, bits, symbols, first, VECTOR_SIZE, escaped);
+        fetch_ahead(upcoming, first);
     }
     if (first < stored.count) {
         unpack_vector(&stored, bits, symbols, first, stored.count - first, escaped);
@@ -234,11 +247,11 @@ INLINED void unpack(struct stored_tier stored, unsigned bits, uint8_t *end) {
 
 /* Replaces the symbols that escaped from a tier by all of its symbols. Both end at `end`, so that the writing never
  * overtakes the reading. */
-static void unpack_tier(struct stored_tier stored, uint8_t *end) {
+static void unpack_tier(struct stored_tier stored, uint8_t *end, uintptr_t upcoming) {
     switch (stored.tier.bits) {
-    case 1: unpack(stored, 1, end); break;
-    case 2: unpack(stored, 2, end); break;
-    default: unpack(stored, 3, end);
+    case 1: unpack(stored, 1, end, upcoming); break;
+    case 2: unpack(stored, 2, end, upcoming); break;
+    default: unpack(stored, 3, end, upcoming);
     }
 }
 
@@ -306,7 +319,8 @@ EXPORTED bool decode_tiers(const uint8_t *lane, size_t size, struct workspace *w
         return false;
     }
     for (unsigned index = tier_count; index-- > 0;) {
-        unpack_tier(tiers[index], end);
+        unpack_tier(tiers[index], end, work->upcoming);
+        work->upcoming += FETCHED_PER_SYMBOL * tiers[index].count;
     }
     if (is_centred) {
         shift_by_centres(work->symbols, count, centres, +1);
