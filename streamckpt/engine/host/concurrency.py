@@ -21,7 +21,7 @@ THREAD_BYTES = 16 << 20
 REQUEST_BYTES = 10 << 20  # A range that is read, or a part that is uploaded, with its connection's buffers.
 # A range that is read from a file system. Its trips between threads cost as much as decoding 4 MiB, so it is large.
 FILE_RANGE_BYTES = 24 << 20
-FILE_BYTES = 40 << 20  # A file that is written to a disk.
+FILE_BYTES = 64 << 20  # A file that is written to a disk.
 
 _MEMORY_DIVISOR = 32  # By default, each setting may take 1/32 of the rank's share of the free memory.
 

@@ -27,6 +27,7 @@ from streamckpt.storage import Storage
 FILE_SIZE = 1 << 30  # Raw bytes in a data file, at most.
 _LEAST_FILE_SIZE = 128 << 20  # Files are made smaller, down to this, so that several can be written at once.
 BATCH_SIZE = 8 << 20  # Raw bytes in one trip to the pool, and in one write.
+_FILE_BATCH_SIZE = 16 << 20  # The same where no upload's parts take memory too. Each trip interrupts training.
 
 # The files that are written at once where each is uploaded in parts. One keeps the network busy while the other's
 # upload is begun or completed.
@@ -101,12 +102,14 @@ class DataFileWriter:
         self._attempt = attempt
         self._rank = rank
         self._compress = compress
+        self._batch_size = BATCH_SIZE
         if in_order:
             self._files_at_once = 1
         elif storage.uploads_in_parts:
             self._files_at_once = _UPLOADS_AT_ONCE
         else:
             self._files_at_once = storage.in_flight.writes
+            self._batch_size = _FILE_BATCH_SIZE
         self._writer_id = new_writer_id()
         self._finished_keys: list[str] = []
         self._open_files = 0  # How many files are being encoded now.
@@ -152,7 +155,7 @@ class DataFileWriter:
         Storage calls this again when the file has to start over.
         """
         file.chunks.clear()
-        batches = list(group_ranges(file.spans, BATCH_SIZE))
+        batches = list(group_ranges(file.spans, self._batch_size))
         queue: _BatchQueue = asyncio.Queue()
         batch_taken = asyncio.Event()
         feeder = asyncio.create_task(self._feed(batches, queue, batch_taken))
@@ -227,7 +230,7 @@ class DataFileWriter:
             chunks = [EncodedChunk(chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
             return _EncodedBatch(chunks, batch.data, buffer=None)
 
-        buffer = _take_buffer(self._spare_buffers)
+        buffer = self._take_buffer()
         out = buffer[file_offset % PAGE_SIZE :]
         to_encode = [
             RawChunk(raw, span.word_size, span.has_wide_exponent)
@@ -236,10 +239,9 @@ class DataFileWriter:
         chunks = chunk_codec.encode_batch(to_encode, out, compress=self._compress)
         return _EncodedBatch(chunks, out[: sum(chunk.stored for chunk in chunks)], buffer)
 
-
-def _take_buffer(spare_buffers: list[Bytes]) -> Bytes:
-    """A spare buffer, or else a new one. Several threads call this, so testing the list first would be a race."""
-    try:
-        return spare_buffers.pop()
-    except IndexError:
-        return aligned_buffer(PAGE_SIZE + BATCH_SIZE + chunk_codec.SLACK)
+    def _take_buffer(self) -> Bytes:
+        """A spare buffer, or else a new one. Several threads call this, so testing the list first would be a race."""
+        try:
+            return self._spare_buffers.pop()
+        except IndexError:
+            return aligned_buffer(PAGE_SIZE + self._batch_size + chunk_codec.SLACK)
