@@ -1,6 +1,6 @@
 """The races of bench.peers: who runs in each, and for how long.
 
-The whole must fit in about 25 minutes on two cores. So the contenders of the main targets have five rounds, those of
+The whole must fit in under an hour on two cores. So the contenders of the main targets have five rounds, those of
 the other targets two or three, and those that only give context have one, or none if they are slow.
 """
 
