@@ -11,6 +11,7 @@ import asyncio
 import errno
 import fcntl
 import functools
+import math
 import os
 import threading
 from collections.abc import AsyncIterator
@@ -19,9 +20,11 @@ import numpy as np
 
 from streamckpt.format.codec.buffers import PAGE_SIZE, Bytes, aligned_buffer
 from streamckpt.storage.base import Block
+from streamckpt.storage.lookup_cache import past_cached_miss
 
 LARGE_SIZE = 1 << 20  # A read or a block of this size is worth a direct call of its own.
 _BUFFER_SIZE = 4 << 20  # Other blocks are gathered into writes of this size.
+_BUFFER_STEP = 2 << 20  # The buffer of a read has a multiple of this size.
 
 
 def _to_page_boundary(position: int) -> int:
@@ -63,18 +66,24 @@ def _set_flags(descriptor: int, flags: int) -> bool:
     return True
 
 
-def read_range(path: str, start: int, stop: int) -> Block | None:
-    """Bytes [start, stop) of a file, or fewer where it ends earlier. None if they cannot be read past the cache.
+async def read_range(path: str, start: int, stop: int) -> Block | None:
+    """Bytes [start, stop) of a file, or fewer where it ends earlier. None if they cannot be read past the cache."""
+    # The allocator keeps freed memory for the thread that took it, and reuses it only where it fits. So buffers are all
+    # taken on this thread, and in few sizes.
+    size = math.ceil((stop - start) / _BUFFER_STEP) * _BUFFER_STEP
+    room = aligned_buffer(size + 2 * PAGE_SIZE)
+    return await asyncio.to_thread(past_cached_miss, path, lambda: _read_pages(path, start, stop, room))
 
-    It reads the whole pages around them in one call.
-    """
+
+def _read_pages(path: str, start: int, stop: int, room: Bytes) -> Block | None:
+    """Reads the whole pages around the range into `room`, in one call."""
     with open(path, "rb", buffering=0) as file:
         if not _start_direct(file.fileno()):
             return None
         page_start = start - start % PAGE_SIZE
         stop = min(stop, os.fstat(file.fileno()).st_size)
         length = max(stop - page_start, 0)
-        buffer = aligned_buffer(length + _to_page_boundary(stop))
+        buffer = room[: length + _to_page_boundary(stop)]
         try:
             count = os.preadv(file.fileno(), [buffer.data], page_start)
         except OSError as error:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import functools
 import os
 import re
 import secrets
@@ -58,8 +57,7 @@ class LocalStorage(Storage):
         path = self.url_of(key)
         # Ranks that read the same bytes gain more from sharing the page cache than from bypassing it.
         if stop - start >= direct_io.LARGE_SIZE and not self._has_neighbours:
-            read_directly = functools.partial(direct_io.read_range, path, start, stop)
-            block = await asyncio.to_thread(past_cached_miss, path, read_directly)
+            block = await direct_io.read_range(path, start, stop)
             if block is not None:
                 return block
         return await buffered_io.read_range(path, start, stop)
