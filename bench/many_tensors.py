@@ -1,7 +1,7 @@
 """A load of many small tensors: its time beside an earlier commit's, and its peak memory for each tensor.
 
 Each round has a new process for each tree, and the two take turns load by load. Each reads a checkpoint that its own
-tree wrote, from the page cache. Memory is the peak resident growth in the first load of a process that has never
+tree wrote, on a local disk. Memory is the peak resident growth in the first load of a process that has never
 saved, since memory that a save has freed would hide it. It is compared with that for the same bytes in a tenth of
 the tensors, which leaves out the read buffers and all else that any load of that size needs.
 """
