@@ -69,7 +69,7 @@ class _EncodedBatch(NamedTuple):
 
     chunks: list[EncodedChunk]
     block: Bytes  # Their stored bytes, end to end.
-    buffer: Bytes | None  # What `block` lies in, unless that is the source's own memory.
+    buffer: Bytes  # What it was given to encode into. Without compression, `block` may be the source's own memory.
 
 
 # One file's batches, in order. Each is a future, which may still be running on the pool.
@@ -172,8 +172,7 @@ class DataFileWriter:
                     offset += stored
                 yield encoded.block.data
                 # Storage is done with a block once it asks for the next.
-                if encoded.buffer is not None:
-                    self._spare_buffers.append(encoded.buffer)
+                self._spare_buffers.append(encoded.buffer)
         finally:
             self._open_files -= 1
             feeder.cancel()
@@ -200,7 +199,7 @@ class DataFileWriter:
                     encoded = await asyncio.shield(unfinished.popleft())
                     offset += len(encoded.block)
                 await self._wait_for_free_thread()
-                future = loop.run_in_executor(self._pool, self._encode_batch, batch, offset)
+                future = loop.run_in_executor(self._pool, self._encode_batch, batch, offset, self._take_buffer())
                 unfinished.append(future)
                 self._encoding.add(future)
                 queue.put_nowait(future)
@@ -218,7 +217,7 @@ class DataFileWriter:
             done, _ = await asyncio.wait(self._encoding, return_when=asyncio.FIRST_COMPLETED)
             self._encoding -= done
 
-    def _encode_batch(self, batch: Batch, file_offset: int) -> _EncodedBatch:
+    def _encode_batch(self, batch: Batch, file_offset: int, buffer: Bytes) -> _EncodedBatch:
         """Checksums and encodes the chunks of a batch. This runs on the pool.
 
         The block begins where `file_offset` does within a page, so that a disk can take it without a copy. That offset
@@ -228,9 +227,8 @@ class DataFileWriter:
         if not self._compress and sum(map(len, raw_chunks)) == len(batch.data):
             # The batch has no gaps, so it is stored just as it is.
             chunks = [EncodedChunk(chunk_codec.checksum(raw), stored=len(raw)) for raw in raw_chunks]
-            return _EncodedBatch(chunks, batch.data, buffer=None)
+            return _EncodedBatch(chunks, batch.data, buffer)
 
-        buffer = self._take_buffer()
         out = buffer[file_offset % PAGE_SIZE :]
         to_encode = [
             RawChunk(raw, span.word_size, span.has_wide_exponent)
@@ -240,8 +238,7 @@ class DataFileWriter:
         return _EncodedBatch(chunks, out[: sum(chunk.stored for chunk in chunks)], buffer)
 
     def _take_buffer(self) -> Bytes:
-        """A spare buffer, or else a new one. Several threads call this, so testing the list first would be a race."""
-        try:
+        """A spare buffer, or else a new one. If pool threads took them, the allocator would keep some for each."""
+        if self._spare_buffers:
             return self._spare_buffers.pop()
-        except IndexError:
-            return aligned_buffer(PAGE_SIZE + self._batch_size + chunk_codec.SLACK)
+        return aligned_buffer(PAGE_SIZE + self._batch_size + chunk_codec.SLACK)
