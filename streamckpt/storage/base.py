@@ -278,9 +278,8 @@ class Storage(ABC):
                 seconds_left = failed_at + self._retry_seconds() - time.monotonic()
                 timed_out = is_expired_deadline(error)
                 if timed_out or not self._is_transient(error) or seconds_left <= 0:
-                    # Tracebacks print the cause, so one that holds a credential is left out.
-                    cause = None if self._secrets.appear_in(error) else error
-                    raise self._explain(verb, key, error, timed_out=timed_out) from cause
+                    # In a variable, the cause would form a cycle with this frame, and keep the request's buffers.
+                    raise self._explain(verb, key, error, timed_out=timed_out) from self._if_safe_to_show(error)
                 self._log_retry(verb, key, error, failed_at)
             # The global generator is part of the user's state, so the jitter must not draw from it.
             jitter = random.SystemRandom().uniform(0.5, 1)
@@ -316,6 +315,10 @@ class Storage(ABC):
             )
         reason = f"{failed} ({self._describe(error)})."
         return public_error(error, reason=reason, path=path, access_remedy=self._ACCESS_REMEDY)
+
+    def _if_safe_to_show(self, error: Exception) -> Exception | None:
+        """The error, or None if it holds a credential. Tracebacks print an error's cause."""
+        return None if self._secrets.appear_in(error) else error
 
     def _describe(self, error: Exception) -> str:
         """A backend's error as text that is safe to show."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 _LONGEST_TICK_SECONDS = 1.0  # A deadline looks this often, and so notices that the process was suspended.
 
@@ -39,34 +39,48 @@ class Activity:
     @contextlib.asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
         """Raises `TimeoutError`, as `asyncio.timeout` does, once no data has moved for the length of the timeout."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-        tick = min(self._timeout / 4, _LONGEST_TICK_SECONDS)
-        counts_from = time.monotonic()
-
-        def expire_if_idle(due: float) -> None:
-            nonlocal timer, counts_from
-            now = time.monotonic()
-            if now - due > tick:  # The process was suspended, which is not the fault of storage.
-                counts_from = now
-            seconds_left = self._timeout - min(self._idle_seconds(), now - counts_from)
-            if seconds_left > 0:
-                pause = min(seconds_left, tick)
-                timer = loop.call_later(pause, expire_if_idle, now + pause)
-            else:
-                expiry.reschedule(loop.time())
-
         async with asyncio.timeout(None) as expiry:
-            timer = loop.call_later(tick, expire_if_idle, counts_from + tick)
+            countdown = _Countdown(self._timeout, self._idle_seconds, expiry)
             try:
                 yield
             finally:
-                timer.cancel()
+                countdown.stop()
 
     def _idle_seconds(self) -> float:
         if self._pauses:
             return 0.0
         return time.monotonic() - self._moved_at
+
+
+class _Countdown:
+    """The timer of one deadline.
+
+    A closure that schedules itself would be a reference cycle. That would keep the task and its buffers alive until the
+    next garbage collection, which many training loops turn off.
+    """
+
+    def __init__(self, timeout: float, idle_seconds: Callable[[], float], expiry: asyncio.Timeout) -> None:
+        self._timeout = timeout
+        self._idle_seconds = idle_seconds
+        self._expiry = expiry
+        self._loop = asyncio.get_running_loop()
+        self._tick = min(timeout / 4, _LONGEST_TICK_SECONDS)
+        self._counts_from = time.monotonic()
+        self._timer = self._loop.call_later(self._tick, self._expire_if_idle, self._counts_from + self._tick)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _expire_if_idle(self, due: float) -> None:
+        now = time.monotonic()
+        if now - due > self._tick:  # The process was suspended, which is not the fault of storage.
+            self._counts_from = now
+        seconds_left = self._timeout - min(self._idle_seconds(), now - self._counts_from)
+        if seconds_left > 0:
+            pause = min(seconds_left, self._tick)
+            self._timer = self._loop.call_later(pause, self._expire_if_idle, now + pause)
+        else:
+            self._expiry.reschedule(self._loop.time())
 
 
 def is_expired_deadline(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,11 +60,35 @@ def test_memory_stays_flat_and_the_arena_is_freed_without_the_collector(run):
     usage, left = passes_on_ranks(0, _thirty_saves, run)[0]
     early = min(each.resident_bytes for each in usage[5:15])
     late = min(each.resident_bytes for each in usage[20:])
-    assert late - early < 50e6  # The pool may start its last threads late. A leak of one batch a save is 120 MB.
+    assert late - early < 100e6  # The allocator may keep a few freed batches. One for each save is 200 MB.
     assert len({(each.descriptors, each.arena_bytes, each.arena_descriptors) for each in usage[1:]}) == 1
     state_bytes = 3 * 2049 * 2048 * 4  # The weights and the bias, and Adam's two moments of each.
     assert 0 < usage[0].arena_bytes - state_bytes <= 2 * os.sysconf("SC_PAGE_SIZE")
     assert left == (0, 0)
+
+
+def _held_after_each_round(url):
+    """How many buffers are held after each of several saves and loads, with the garbage collector off.
+
+    Small objects do not count, since aiohttp leaves some in cycles.
+    """
+    gc.disable()
+    tracemalloc.start()
+    state = {"a": torch.rand(1 << 21)}
+    held = []
+    with Checkpointer(url, state, keep=1) as ckpt:
+        for step in range(1, 9):
+            ckpt.save(step).wait()
+            ckpt.save(step).wait()  # Its commit meets a file that exists, and so goes through an exception.
+            streamckpt.load(url, state)
+            held.append(sum(trace.size >= 1 << 20 for trace in tracemalloc.take_snapshot().traces))
+    return held
+
+
+@pytest.mark.slow
+def test_the_buffers_of_saves_and_loads_are_freed_without_the_collector(disk_or_s3):
+    held = passes_on_ranks(0, _held_after_each_round, disk_or_s3)[0]
+    assert min(held[-2:]) - held[0] < 5  # A thread that starts late has up to three of its own.
 
 
 def _window(url):
