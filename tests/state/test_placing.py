@@ -138,3 +138,49 @@ def test_a_scripted_module_comes_back(run):
     streamckpt.load(run, {"m": live})
 
     torch.testing.assert_close(live.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+# Each makes a view of 12 numbers in which several elements are the same memory.
+SELF_OVERLAPPING = {
+    "rows": lambda base: base[:4].expand(3, 4),
+    "columns": lambda base: base[:3, None].expand(3, 4),
+    "one element": lambda base: base[0].expand(3, 4),
+    "windows": lambda base: base.unfold(0, 4, 2),
+    "expanded windows": lambda base: base.unfold(0, 4, 1).expand(2, 9, 4),
+}
+
+
+def _module_with(buffer):
+    module = nn.Module()
+    module.register_buffer("table", buffer)
+    return module
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128])
+@pytest.mark.parametrize("holder", [_module_with, lambda view: {"table": view}], ids=["module", "dict"])
+@pytest.mark.parametrize("kind", SELF_OVERLAPPING)
+def test_a_view_that_overlaps_itself_comes_back(run, kind, holder, dtype):
+    base = torch.arange(12.0).to(dtype)
+    base[1] = float("nan")
+    saved = SELF_OVERLAPPING[kind](base)
+    live = SELF_OVERLAPPING[kind](torch.full_like(base, -1))
+    streamckpt.save(run, {"model": holder(saved)})
+
+    streamckpt.load(run, {"model": holder(live)})
+
+    torch.testing.assert_close(live, saved, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", SELF_OVERLAPPING)
+def test_values_that_such_a_view_cannot_hold_are_refused(run, kind):
+    live = SELF_OVERLAPPING[kind](torch.zeros(12))
+    saved = torch.arange(1.0, live.numel() + 1).reshape(live.shape)
+    streamckpt.save(run, {"model": _module_with(saved)})
+
+    with pytest.raises(streamckpt.StateMismatchError, match=r"model.table is a view .* differ.\n.* clone\(\)"):
+        streamckpt.load(run, {"model": _module_with(live)})
+    assert not live.any()
+
+    clone = live.clone()
+    streamckpt.load(run, {"model": _module_with(clone)})
+    assert torch.equal(clone, saved)

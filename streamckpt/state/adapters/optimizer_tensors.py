@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import CheckpointError
+from streamckpt.state.tensors.self_overlap import is_expanded
 from streamckpt.state.tensors.shards import LocalShards, local_shards
 
 
@@ -56,8 +57,7 @@ def _can_take(live: Any, restored: torch.Tensor) -> bool:
         return False
     if live.layout is not torch.strided or restored.layout is not torch.strided:
         return False
-    is_expanded = any(stride == 0 and extent > 1 for stride, extent in zip(live.stride(), live.shape, strict=True))
-    return live.shape == restored.shape and live.dtype == restored.dtype and not is_expanded
+    return live.shape == restored.shape and live.dtype == restored.dtype and not is_expanded(live)
 
 
 def place_step(state: dict[Any, Any], parameter: torch.Tensor, group: Mapping[str, Any]) -> None:

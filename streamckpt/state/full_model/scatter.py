@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from streamckpt.base.errors import StateMismatchError
 from streamckpt.base.text import list_some, printable
 from streamckpt.format.names import EntryPath, Patterns
@@ -18,6 +16,7 @@ from streamckpt.state.live.index import Layouts, naming_entry
 from streamckpt.state.restore.findings import Mismatch, TensorMismatch, TieMismatch
 from streamckpt.state.restore.in_place import InPlaceRestore
 from streamckpt.state.restore.options import RestoreOptions
+from streamckpt.state.tensors.self_overlap import is_expanded
 from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
 
 _MOST_PROBLEMS_SHOWN = 12
@@ -88,7 +87,7 @@ def _report(restore: InPlaceRestore, source: StateDictSource, live: dict[str, Lo
     written = {key for key, shards in live.items() if restore.targets.is_written(shards)}
     problems = list(map(_explain, ledger.mismatches))
     for key, shards in live.items():
-        if key in written and _is_expanded(shards.local):
+        if key in written and is_expanded(shards.local):
             problems.append(f"{printable(key)} is an expanded view, whose elements cannot differ. Clone it first.")
     absent = map(_key_of, ledger.findings.missing)
     return _RankReport(
@@ -97,12 +96,6 @@ def _report(restore: InPlaceRestore, source: StateDictSource, live: dict[str, Lo
         used=[key for number, key in enumerate(source.keys) if ledger.taken[number]],
         unused=[key for number, key in enumerate(source.keys) if not ledger.taken[number]],
     )
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    if tensor.numel() == 0:
-        return False
-    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _explain(mismatch: Mismatch) -> str:
