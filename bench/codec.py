@@ -17,7 +17,7 @@ from bench.work import WORKS
 from streamckpt.engine.host.concurrency import FILE_RANGE_BYTES
 from streamckpt.engine.write.data_files import BATCH_SIZE
 from streamckpt.format.codec import chunk_codec, kernel
-from streamckpt.format.codec.chunk_codec import CHUNK_SIZE, Placement, RawChunk, StoredChunk
+from streamckpt.format.codec.buffers import CHUNK_SIZE, Placement, RawChunk, StoredChunk
 
 _SAMPLE = 192 << 20
 _TURN = FILE_RANGE_BYTES  # The codecs take turns after so many bytes, which a load decodes in one call.
@@ -53,10 +53,11 @@ class Ours:
             address = place.ctypes.data
             for index, chunk in enumerate(chunks):
                 chunk.placements.append(Placement(offset=0, address=address + index * CHUNK_SIZE, size=CHUNK_SIZE))
-        for index in range(chunk_codec.place_batch(chunks), len(chunks)):
-            raw = chunk_codec.decode(chunks[index])
-            if place is not None and not chunks[index].placements:
-                np.copyto(place.reshape(-1, CHUNK_SIZE)[index], raw)
+        if place is None or chunk_codec.can_place():
+            chunk_codec.decode_batch(chunks)
+        else:
+            for chunk, destination in zip(chunks, place.reshape(-1, CHUNK_SIZE), strict=True):
+                np.copyto(destination, chunk_codec.decode_batch([chunk]))
 
 
 class WithoutCompiler(Ours):

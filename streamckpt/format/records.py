@@ -20,7 +20,7 @@ from msgspec import Raw, Struct
 
 from streamckpt.base.errors import CorruptCheckpointError, Failure
 from streamckpt.format.boxes import Box, Shape
-from streamckpt.format.codec.chunk_codec import MAX_CHUNK_SIZE
+from streamckpt.format.codec.buffers import MAX_CHUNK_SIZE
 from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.entries import MAX_RANKS, Catalog, Count, Tensor, Value
 

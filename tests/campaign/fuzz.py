@@ -22,6 +22,7 @@ import streamckpt
 from streamckpt.cli import diff, inspect, ls, prune
 from streamckpt.engine.host.arena import Arena
 from streamckpt.format.codec import chunk_codec
+from streamckpt.format.codec.buffers import MAX_CHUNK_SIZE, StoredChunk
 from streamckpt.sidecar import protocol
 from streamckpt.sidecar.framing import Connection
 from tests.campaign import damage
@@ -191,10 +192,13 @@ def _chunks(count, seed):
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(min(len(data) + 1, chance.choice([8, 40, 1 << 20])))
             data[at : at + chance.choice([0, 1, 1, 1, 4, 1 << 20])] = chance.randbytes(chance.choice([0, 1, 1, 1, 4]))
-        size = chance.choice([len(raw)] * 6 + [1, len(raw) - 1, chunk_codec.MAX_CHUNK_SIZE])
+        size = chance.choice([len(raw)] * 6 + [1, len(raw) - 1, MAX_CHUNK_SIZE])
         stored = np.frombuffer(bytes(data), np.uint8)
         with _capped(counts, "chunk"):
-            found = chunk_codec.decode(chunk_codec.StoredChunk(stored, size, chunk_codec.checksum(raw)))
+            try:
+                found = chunk_codec.decode_batch([StoredChunk(stored, size, chunk_codec.checksum(raw))])
+            except chunk_codec.DamagedChunkError as error:  # As its callers do.
+                raise streamckpt.CorruptCheckpointError(error.reason) from None
             assert found.tobytes() == raw.tobytes()
     return counts
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from streamckpt import CorruptCheckpointError
 from streamckpt.format.codec import chunk_codec, kernel, lanes, tiers
-from streamckpt.format.codec.chunk_codec import Placement, RawChunk, StoredChunk
+from streamckpt.format.codec.buffers import Placement, RawChunk, StoredChunk
 from tests.support import formats
 from tests.support.chunks import FLOATS, KERNELS, bytes_of, chunk_of, encode, encode_tensor, normal, using
 
@@ -25,7 +25,8 @@ needs_kernel = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C comp
 
 def decode(stored, raw, placements=()):
     """Decodes `stored` with the size and the checksum of `raw`."""
-    return chunk_codec.decode(StoredChunk(stored, len(raw), xxhash.xxh3_128_hexdigest(raw), placements)).tobytes()
+    chunk = StoredChunk(stored, len(raw), xxhash.xxh3_128_hexdigest(raw), placements)
+    return chunk_codec.decode_batch([chunk]).tobytes()
 
 
 def at_odd_address(array):
@@ -222,7 +223,7 @@ def test_a_flipped_bit_or_a_cut_is_refused_and_places_nothing_or_else_is_harmles
             try:
                 with using(name):
                     decode(damaged, raw, [Placement(offset=0, address=memory.ctypes.data, size=len(raw))])
-            except CorruptCheckpointError:
+            except chunk_codec.DamagedChunkError:
                 assert not memory.any()
             else:
                 assert memory.tobytes() == raw.tobytes()
@@ -259,5 +260,5 @@ def test_a_frame_that_expands_too_far_is_refused():
     header = struct.pack("<BBBI", 1, 1, 1, len(frame))  # One lane, one byte wide, by zstd.
     stored = np.frombuffer(header + frame, np.uint8)
 
-    with pytest.raises(CorruptCheckpointError, match="wrong length"):
+    with pytest.raises(chunk_codec.DamagedChunkError, match="wrong length"):
         decode(stored, raw=bytes(1024))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from streamckpt.format.codec import chunk_codec, kernel
+from streamckpt.format.codec.buffers import RawChunk
 
 # The builds that can run here, by name, and none at all.
 KERNELS = {build.name: build for build in kernel.runnable()} | {"numpy": None}
@@ -23,7 +24,7 @@ def bytes_of(tensor):
 
 
 def chunk_of(tensor):
-    return chunk_codec.RawChunk(bytes_of(tensor), tensor.itemsize, tensor.dtype in (torch.float32, torch.bfloat16))
+    return RawChunk(bytes_of(tensor), tensor.itemsize, tensor.dtype in (torch.float32, torch.bfloat16))
 
 
 def encode(chunk, **options):

@@ -13,7 +13,7 @@ import torch
 from streamckpt.base.progress import Progress
 from streamckpt.engine.host.concurrency import MachineShare, codec_threads
 from streamckpt.engine.write.plan import ArenaCopy
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.state.tensors.bits import value_bits
 
 _NO_BYTES = np.empty(0, np.uint8)

@@ -15,7 +15,7 @@ import numpy as np
 
 from streamckpt.base.errors import HostMemoryError, UsageError
 from streamckpt.base.text import name_size
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

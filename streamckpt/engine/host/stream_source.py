@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from streamckpt.base.errors import CheckpointError
 from streamckpt.engine.host.arena import Arena
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.format.records import Attempt
 
 

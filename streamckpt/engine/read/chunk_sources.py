@@ -7,19 +7,14 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Protocol
 
-from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError
-from streamckpt.base.text import list_some
+from streamckpt.base.errors import CheckpointNotFoundError
 from streamckpt.engine.host.arena import Descriptor
-from streamckpt.engine.read.chunks import stored_chunk
-from streamckpt.engine.read.delivery import find_placements, hand_out, pass_as_arrays
-from streamckpt.engine.read.ranges import ChunkRange, PieceRead, PlannedChunk
+from streamckpt.engine.read.damage import damaged_file_error
+from streamckpt.engine.read.delivery import hand_out, unpack_range
+from streamckpt.engine.read.ranges import ChunkRange
 from streamckpt.engine.read.requests import Receiver
-from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.names import show_path
 from streamckpt.storage import Block, Storage
-
-_INCREMENTAL_ADVICE = "An incremental checkpoint needs the rest of its run. Take one out with `streamckpt copy`."
 
 
 class ChunkSource(Protocol):
@@ -65,56 +60,26 @@ class StoredChunks:
         self._storage = storage
 
     async def deliver(self, wanted: ChunkRange, pool: Executor, receive: Receiver) -> ChunkRange:
-        first = wanted.chunks[0]
-        last = wanted.chunks[-1]
-        try:
-            data = await self._storage.read_block(wanted.key, first.chunk.offset, last.chunk.offset + last.chunk.stored)
-        except CheckpointNotFoundError:
-            raise damaged_file_error(self._storage, wanted.key, first.reads, "the file is missing") from None
+        first = wanted.chunks[0].chunk
+        last = wanted.chunks[-1].chunk
+        data = await read_stored(self._storage, wanted, first.offset, last.offset + last.stored)
         await asyncio.get_running_loop().run_in_executor(pool, unpack_range, self._storage, wanted, data, receive)
         return wanted._replace(chunks=[])
 
 
-def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Receiver) -> None:
-    """Decodes, checks and hands out the chunks of a range. `data` is their file from the first chunk on."""
-    chunks = wanted.chunks
-    stored = []
-    other_reads = []  # For each chunk, those that have no placement.
-    for planned in chunks:
-        placements, others = find_placements(planned, receive)
-        try:
-            stored.append(stored_chunk(planned.chunk, data, chunks[0].chunk.offset, placements))
-        except CorruptCheckpointError as error:
-            raise _damaged_chunk_error(storage, wanted.key, planned, error) from None
-        other_reads.append(others)
-
-    done = 0
-    while done < len(chunks):
-        # A chunk with other reads goes by itself, since the next one would take the place of its raw bytes.
-        stop = next((index for index in range(done, len(chunks)) if other_reads[index]), len(chunks))
-        done += chunk_codec.place_batch(stored[done:stop])
-        if done < len(chunks):
-            try:
-                pass_as_arrays(other_reads[done], chunks[done].start, chunk_codec.decode(stored[done]), receive)
-            except CorruptCheckpointError as error:
-                raise _damaged_chunk_error(storage, wanted.key, chunks[done], error) from None
-            done += 1
+async def read_stored(storage: Storage, wanted: ChunkRange, start: int, stop: int) -> Block:
+    """Bytes [start, stop) of the data file that holds `wanted`. If that file is missing, the checkpoint is damaged."""
+    try:
+        return await storage.read_block(wanted.key, start, stop)
+    except CheckpointNotFoundError:
+        raise damaged_file_error(storage, wanted.key, wanted.chunks[0].reads, "the file is missing") from None
 
 
-def _damaged_chunk_error(
-    storage: Storage, key: str, planned: PlannedChunk, cause: CorruptCheckpointError
-) -> CorruptCheckpointError:
-    reason = f"in the chunk at byte {planned.chunk.offset}, {cause.reason}"
-    return damaged_file_error(storage, key, planned.reads, reason)
-
-
-def damaged_file_error(storage: Storage, key: str, reads: Iterable[PieceRead], reason: str) -> CorruptCheckpointError:
-    """The error for a data file that is damaged where it holds the tensors of `reads`."""
-    path = storage.show(key)
-    tensor_names = dict.fromkeys(show_path(read.tensor.path) for read in reads)
-    is_outside_the_step = key.startswith("../")  # The URL is a step's folder, and the file is an earlier save's.
-    return CorruptCheckpointError(
-        f"{path} is damaged where it holds {list_some(tensor_names)}: {reason}.",
-        path=path,
-        remedy=_INCREMENTAL_ADVICE if is_outside_the_step else DAMAGE_ADVICE,
-    )
+async def ask_in_turn(
+    sources: Iterable[ChunkSource], wanted: ChunkRange, pool: Executor, receive: Receiver
+) -> ChunkRange:
+    """Has each source deliver what the earlier ones lacked. Returns what none of them has."""
+    for source in sources:
+        if wanted.chunks:
+            wanted = await source.deliver(wanted, pool, receive)
+    return wanted

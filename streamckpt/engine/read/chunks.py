@@ -10,7 +10,7 @@ import numpy as np
 
 from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Placement, StoredChunk
+from streamckpt.format.codec.buffers import Placement, StoredChunk
 from streamckpt.format.records import Chunk, DataFile
 from streamckpt.storage import Block, Storage
 
@@ -56,11 +56,11 @@ async def read_checked(storage: Storage, pool: Executor, key: str, group: list[C
     except CheckpointNotFoundError:
         raise CorruptCheckpointError("it is missing") from None
 
-    def check_chunks() -> None:
-        for chunk in group:
-            chunk_codec.decode(stored_chunk(chunk, data, start))
-
-    await asyncio.get_running_loop().run_in_executor(pool, check_chunks)
+    stored = [stored_chunk(chunk, data, start) for chunk in group]
+    try:
+        await asyncio.get_running_loop().run_in_executor(pool, chunk_codec.decode_batch, stored)
+    except chunk_codec.DamagedChunkError as error:
+        raise CorruptCheckpointError(error.reason) from None
     return data
 
 

@@ -6,21 +6,50 @@ go to the receiver as arrays.
 
 from __future__ import annotations
 
-from streamckpt.engine.read.ranges import PieceRead, PlannedChunk, boxes_in_chunk
+from streamckpt.base.errors import CorruptCheckpointError
+from streamckpt.engine.read.chunks import stored_chunk
+from streamckpt.engine.read.damage import damaged_file_error
+from streamckpt.engine.read.ranges import ChunkRange, PieceRead, PlannedChunk, boxes_in_chunk
 from streamckpt.engine.read.requests import HostReceiver, Receiver
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes, Placement
+from streamckpt.format.codec.buffers import Bytes, Placement, StoredChunk
 from streamckpt.format.dtypes import carrier_dtype
+from streamckpt.storage import Block, Storage
+
+
+def unpack_range(storage: Storage, wanted: ChunkRange, data: Block, receive: Receiver) -> None:
+    """Decodes, checks and delivers the chunks of a range. `data` is their file from the first chunk on."""
+    data_offset = wanted.chunks[0].chunk.offset
+    batch: list[StoredChunk] = []
+    for count, planned in enumerate(wanted.chunks, start=1):
+        placements, other_reads = _find_placements(planned, receive)
+        try:
+            batch.append(stored_chunk(planned.chunk, data, data_offset, placements))
+        except CorruptCheckpointError as error:
+            raise _damaged_chunk_error(storage, wanted.key, planned, error.reason) from None
+        # Only the raw bytes of a batch's last chunk are left afterwards, so a chunk with other reads ends its batch.
+        if other_reads or count == len(wanted.chunks):
+            try:
+                raw = chunk_codec.decode_batch(batch)
+            except chunk_codec.DamagedChunkError as error:
+                damaged = wanted.chunks[count - len(batch) + error.index]
+                raise _damaged_chunk_error(storage, wanted.key, damaged, error.reason) from None
+            _pass_as_arrays(other_reads, planned.start, raw, receive)
+            batch = []
+
+
+def _damaged_chunk_error(storage: Storage, key: str, planned: PlannedChunk, reason: str) -> CorruptCheckpointError:
+    return damaged_file_error(storage, key, planned.reads, f"in the chunk at byte {planned.chunk.offset}, {reason}")
 
 
 def hand_out(planned: PlannedChunk, raw: Bytes, receive: Receiver) -> None:
     """Delivers the wanted elements of a chunk. `raw` is the chunk, decoded and checked."""
-    placements, other_reads = find_placements(planned, receive)
+    placements, other_reads = _find_placements(planned, receive)
     chunk_codec.place(raw, placements)
-    pass_as_arrays(other_reads, planned.start, raw, receive)
+    _pass_as_arrays(other_reads, planned.start, raw, receive)
 
 
-def find_placements(planned: PlannedChunk, receive: Receiver) -> tuple[list[Placement], list[PieceRead]]:
+def _find_placements(planned: PlannedChunk, receive: Receiver) -> tuple[list[Placement], list[PieceRead]]:
     """The placements for those reads of a chunk that can have one, and the other reads."""
     if not isinstance(receive, HostReceiver) or not chunk_codec.can_place():
         return [], planned.reads
@@ -36,7 +65,7 @@ def find_placements(planned: PlannedChunk, receive: Receiver) -> tuple[list[Plac
     return placements, other_reads
 
 
-def pass_as_arrays(reads: list[PieceRead], chunk_start: int, raw: Bytes, receive: Receiver) -> None:
+def _pass_as_arrays(reads: list[PieceRead], chunk_start: int, raw: Bytes, receive: Receiver) -> None:
     """Calls `receive` with the elements that `reads` want of a checked chunk."""
     for read in reads:
         element = carrier_dtype(read.tensor.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 
 _NUMPY_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _NUMPY_FLOATS = ("float16", "float32", "float64")

@@ -15,7 +15,7 @@ from streamckpt.base.errors import CorruptCheckpointError
 from streamckpt.engine.read.chunks import extends_range
 from streamckpt.engine.read.requests import ReadRequest
 from streamckpt.format.boxes import MAX_DIMS, Box, runs_in_both
-from streamckpt.format.codec.chunk_codec import Placement
+from streamckpt.format.codec.buffers import Placement
 from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.entries import Catalog, Shard, Tensor
 from streamckpt.format.names import show_path

@@ -11,8 +11,9 @@ from msgspec import Raw
 from streamckpt.base.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from streamckpt.base.progress import SILENT, Progress
 from streamckpt.engine.host.runtime import map_concurrently
-from streamckpt.engine.read.chunk_sources import ChunkSource, StoredChunks, damaged_file_error
+from streamckpt.engine.read.chunk_sources import ChunkSource, StoredChunks, ask_in_turn
 from streamckpt.engine.read.chunks import is_file_complete
+from streamckpt.engine.read.damage import damaged_file_error
 from streamckpt.engine.read.ranges import ChunkRange, ReceiptIndex, split_by_writer
 from streamckpt.engine.read.requests import ReadRequest, Receiver
 from streamckpt.engine.run.commits import was_removed
@@ -117,10 +118,7 @@ class CheckpointReader:
         chain = [*nearer, *self._own_sources()]
 
         async def read_range(wanted: ChunkRange) -> None:
-            remaining = wanted
-            for source in chain:
-                if remaining.chunks:
-                    remaining = await source.deliver(remaining, pool, receive)
+            await ask_in_turn(chain, wanted, pool, receive)
             progress.advance(wanted.raw_bytes)
 
         async with self.telling_removal_from_damage():

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamckpt.engine.read.numbers import decode_numbers
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.format.dtypes import ITEM_SIZE, carrier_dtype
 
 

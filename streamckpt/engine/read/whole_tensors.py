@@ -18,7 +18,7 @@ from streamckpt.engine.host.concurrency import MachineShare, codec_threads
 from streamckpt.engine.read.reader import CheckpointReader
 from streamckpt.engine.read.requests import ReadRequest
 from streamckpt.format.boxes import Box, Shape
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.format.dtypes import ITEM_SIZE, carrier_dtype
 
 # Each window reads one more chunk of every shard that it crosses, so it must be much larger than a chunk.

@@ -15,7 +15,8 @@ from streamckpt.engine.write.data_files import data_key
 from streamckpt.engine.write.divergence import find_nan
 from streamckpt.engine.write.stream import Range, cut_into_chunks, group_ranges
 from streamckpt.engine.write.writer import WriteTask
-from streamckpt.format.codec.chunk_codec import Bytes, checksum
+from streamckpt.format.codec.buffers import Bytes
+from streamckpt.format.codec.chunk_codec import checksum
 from streamckpt.format.names import show_path
 from streamckpt.format.records import Chunk, DataFile, Digest, Receipt
 

@@ -19,8 +19,7 @@ from streamckpt.engine.host.stream_source import StreamSource, require_current
 from streamckpt.engine.run.metadata_io import attempt_key
 from streamckpt.engine.write.stream import Batch, Span, extent_of, group_ranges
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.buffers import PAGE_SIZE, aligned_buffer
-from streamckpt.format.codec.chunk_codec import Bytes, EncodedChunk, RawChunk
+from streamckpt.format.codec.buffers import CHUNK_SIZE, PAGE_SIZE, Bytes, EncodedChunk, RawChunk, aligned_buffer
 from streamckpt.format.records import Attempt, Chunk, DataFile
 from streamckpt.storage import Storage
 
@@ -139,7 +138,7 @@ class DataFileWriter:
         if self._storage.uploads_in_parts or not spans:
             return FILE_SIZE
         # Files end on a chunk boundary. Without room for one more chunk in each, a small last file would be left over.
-        equal_share = extent_of(spans) // self._files_at_once + chunk_codec.CHUNK_SIZE
+        equal_share = extent_of(spans) // self._files_at_once + CHUNK_SIZE
         return min(max(equal_share, _LEAST_FILE_SIZE), FILE_SIZE)
 
     async def _write_file(self, file: _PendingFile) -> DataFile:

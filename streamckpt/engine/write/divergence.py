@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamckpt.engine.write.stream import ParameterRange, group_ranges
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.format.dtypes import word_size
 from streamckpt.format.entries import Tensor
 

@@ -20,7 +20,7 @@ from streamckpt.engine.write.world_plan import (
     plan_world,
 )
 from streamckpt.format.boxes import Box
-from streamckpt.format.codec.chunk_codec import CHUNK_SIZE
+from streamckpt.format.codec.buffers import CHUNK_SIZE
 from streamckpt.format.dtypes import ITEM_SIZE, WIDE_EXPONENT_DTYPES, word_size
 from streamckpt.format.entries import Catalog, Tensor
 from streamckpt.format.records import Piece

@@ -10,8 +10,7 @@ from msgspec import Struct
 from streamckpt.base.errors import UsageError
 from streamckpt.engine.host.stream_source import StreamSource
 from streamckpt.format.boxes import Box
-from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import CHUNK_SIZE, Bytes
 from streamckpt.format.records import Piece
 
 _WORD_SIZES = (1, 2, 4, 8)
@@ -88,8 +87,8 @@ Range = TypeVar("Range", Span, DigestRange, ParameterRange)
 def cut_into_chunks(spans: list[Span]) -> Iterator[Span]:
     """Yields one span for each chunk that `spans` become."""
     for span in spans:
-        for offset in range(0, span.size, chunk_codec.CHUNK_SIZE):
-            size = min(chunk_codec.CHUNK_SIZE, span.size - offset)
+        for offset in range(0, span.size, CHUNK_SIZE):
+            size = min(CHUNK_SIZE, span.size - offset)
             yield Span(span.start + offset, size, span.word_size, span.has_wide_exponent)
 
 

@@ -26,7 +26,7 @@ from streamckpt.engine.write.stream import (
     group_ranges,
 )
 from streamckpt.format.codec import chunk_codec
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.format.envelope import seal
 from streamckpt.format.records import Attempt, Chunk, DataFile, Digest, Metrics, Receipt, ReceiptHead
 from streamckpt.storage import Storage

@@ -52,6 +52,10 @@ class StoredChunk(NamedTuple):
     checksum: str  # Of its raw bytes.
     placements: Sequence[Placement] = ()
 
+    @property
+    def is_raw(self) -> bool:
+        return len(self.data) == self.size
+
 
 def aligned_buffer(size: int) -> Bytes:
     """An uninitialised buffer that begins at a page boundary."""

@@ -15,7 +15,6 @@ import xxhash
 from streamckpt.base.errors import CorruptCheckpointError
 from streamckpt.format.codec import kernel, lanes
 from streamckpt.format.codec.buffers import (
-    CHUNK_SIZE,
     MAX_CHUNK_SIZE,
     Bytes,
     EncodedChunk,
@@ -25,25 +24,16 @@ from streamckpt.format.codec.buffers import (
     aligned_buffer,
 )
 
-__all__ = [
-    "CHUNK_SIZE",
-    "MAX_CHUNK_SIZE",
-    "SLACK",
-    "Bytes",
-    "EncodedChunk",
-    "Placement",
-    "RawChunk",
-    "StoredChunk",
-    "can_place",
-    "checksum",
-    "decode",
-    "encode_batch",
-    "place",
-    "place_batch",
-    "scratch",
-]
-
 SLACK = lanes.MAX_HEADERS_SIZE  # What `encode_batch` may write beyond the raw size.
+
+
+class DamagedChunkError(Exception):
+    """A chunk of a batch cannot be decoded. The caller knows where it came from, and so makes the user's error."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(reason)
+        self.index = index
+        self.reason = reason
 
 
 class _Scratch(threading.local):
@@ -72,18 +62,22 @@ def checksum(data: bytes | memoryview | Bytes) -> str:
 def encode_batch(chunks: Sequence[RawChunk], out: Bytes, *, compress: bool = True) -> list[EncodedChunk]:
     """Checksums chunks, and encodes them end to end into `out`, which has room for their raw bytes and `SLACK`."""
     encoded: list[EncodedChunk] = []
-    end = 0
     while len(encoded) < len(chunks):
-        remaining = chunks[len(encoded) :]
-        floats = list(itertools.takewhile(lambda chunk: chunk.has_wide_exponent, remaining))
-        more = []
-        if compress and floats and kernel.in_use:
-            more = kernel.in_use.encode_chunks(floats, out[end:])
-        if not more:
-            more = [_encode_one(remaining[0], out[end:], compress)]
-        encoded += more
-        end += sum(chunk.stored for chunk in more)
+        by_kernel = _encode_in_kernel(chunks[len(encoded) :], out) if compress else []
+        encoded += by_kernel
+        out = out[sum(chunk.stored for chunk in by_kernel) :]
+        if len(encoded) < len(chunks):  # The kernel has stopped at this one.
+            encoded.append(_encode_one(chunks[len(encoded)], out, compress))
+            out = out[encoded[-1].stored :]
     return encoded
+
+
+def _encode_in_kernel(chunks: Sequence[RawChunk], out: Bytes) -> list[EncodedChunk]:
+    """Encodes as many of the first chunks as one call of the kernel can."""
+    floats = list(itertools.takewhile(lambda chunk: chunk.has_wide_exponent, chunks))
+    if not floats or kernel.in_use is None:
+        return []
+    return kernel.in_use.encode_chunks(floats, out)
 
 
 def _encode_one(chunk: RawChunk, out: Bytes, compress: bool) -> EncodedChunk:
@@ -101,33 +95,38 @@ def can_place() -> bool:
     return kernel.in_use is not None
 
 
-def decode(chunk: StoredChunk) -> Bytes:
-    """Decodes a chunk, checks it, and only then copies parts of it to their places.
+def decode_batch(chunks: Sequence[StoredChunk]) -> Bytes:
+    """Decodes each of one or more chunks, checks it, and only then copies parts of it to their places.
 
     Returns:
-        The raw bytes. They are valid while the stored ones are, and until this thread next decodes or calls `scratch`.
+        The raw bytes of the last. They are valid while its stored ones are, and until this thread next decodes or calls
+        `scratch`.
 
     Raises:
-        CorruptCheckpointError: The chunk is malformed, or fails its checksum. Nothing has been placed.
+        DamagedChunkError: A chunk is malformed, or fails its checksum. Only those before it have been placed.
     """
-    is_raw = len(chunk.data) == chunk.size
-    raw = chunk.data if is_raw else scratch(chunk.size)
-    if place_batch([chunk]):
-        return raw
+    done = 0
+    while done < len(chunks):
+        if kernel.in_use is not None:
+            done += kernel.in_use.decode_chunks(chunks[done:], _scratch.chunk)
+        if done < len(chunks):  # The kernel has stopped at this one.
+            try:
+                raw = _decode_one(chunks[done])
+            except CorruptCheckpointError as error:
+                raise DamagedChunkError(done, error.reason) from None
+            done += 1
+            if done == len(chunks):
+                return raw
+    last = chunks[-1]
+    return last.data if last.is_raw else scratch(last.size)
 
-    if not is_raw:
-        raw = lanes.decode(chunk.data, raw)
+
+def _decode_one(chunk: StoredChunk) -> Bytes:
+    raw = chunk.data if chunk.is_raw else lanes.decode(chunk.data, scratch(chunk.size))
     if checksum(raw) != chunk.checksum:
         raise CorruptCheckpointError("its checksum does not match")
     place(raw, chunk.placements)
     return raw
-
-
-def place_batch(chunks: Sequence[StoredChunk]) -> int:
-    """Does `decode` for as many of the first chunks as one call of the kernel can, and returns how many that is."""
-    if not chunks or kernel.in_use is None:
-        return 0
-    return kernel.in_use.decode_chunks(chunks, _scratch.chunk)
 
 
 def place(raw: Bytes, placements: Sequence[Placement]) -> None:

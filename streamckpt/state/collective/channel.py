@@ -21,6 +21,7 @@ import torch.distributed as dist
 from streamckpt.base.errors import CheckpointTimeoutError, UsageError
 from streamckpt.base.text import first_line, name_ranks, printable
 from streamckpt.state.collective.store import SilentStoreError, TimedStore
+from streamckpt.state.collective.waiting import time_left, wait_in_slices
 
 _CHECK_IN_INTERVAL = datetime.timedelta(seconds=1)  # A rank that has waited this long tells the store that it is here.
 _CHECK_IN_GRACE_SECONDS = 1.5 * _CHECK_IN_INTERVAL.total_seconds()  # By then, every rank that waits has checked in.
@@ -207,7 +208,7 @@ class Channel:
         options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
         options.timeout = time_left(deadline)
         incoming = [_as_tensor(frame) for frame in frames]
-        # Neither the group nor the work gets a variable here. See `_wait`.
+        # Neither the group nor the work gets a variable here. See `wait_in_slices`.
         self._wait(self._pair_groups[partner].allgather([incoming], [outgoing], options))
         return frames
 
@@ -270,25 +271,18 @@ class Channel:
         self._ring_group = None
 
     def _wait(self, work: Any) -> None:
-        """Waits in slices for a gloo operation, and checks in after each slice. Raises its error if it has failed.
-
-        A connection stays open as long as anything refers to its group or its work. A traceback keeps the variables of
-        its frames, so neither may be left in one.
-        """
-        while not work.is_completed():
-            began = time.monotonic()
-            try:
-                work.wait(_CHECK_IN_INTERVAL)
-            except RuntimeError:  # The slice is over, or the operation has failed, which the last `wait` raises.
-                with contextlib.suppress(RuntimeError):
-                    self._check_in(_CHECK_IN_INTERVAL.total_seconds() / 2)
-            seconds = time.monotonic() - began
-            if seconds >= _SUSPENDED_FROM_SECONDS:
-                self._suspended_seconds += seconds
         try:
-            work.wait()
+            wait_in_slices(work, _CHECK_IN_INTERVAL, self._after_slice)
         finally:
-            del work
+            del work  # In a traceback it would keep the connection open.
+
+    def _after_slice(self, seconds: float, has_succeeded: bool) -> None:
+        """Notes a suspension of this process, and checks in if the wait goes on."""
+        if seconds >= _SUSPENDED_FROM_SECONDS:
+            self._suspended_seconds += seconds
+        if not has_succeeded:
+            with contextlib.suppress(RuntimeError):
+                self._check_in(_CHECK_IN_INTERVAL.total_seconds() / 2)
 
     def _check_in(self, patience: float) -> None:
         """Tells the store which collective this rank has reached."""
@@ -351,9 +345,3 @@ def _interface_problem() -> str | None:
 def _as_tensor(data: bytearray) -> torch.Tensor:
     """A tensor that shares the memory of `data`."""
     return torch.frombuffer(data, dtype=torch.uint8)
-
-
-def time_left(deadline: float) -> datetime.timedelta:
-    """The time until `deadline`, rounded up. gloo counts whole milliseconds, and takes zero to mean no limit."""
-    seconds = max(deadline - time.monotonic(), 0)
-    return datetime.timedelta(seconds=seconds, milliseconds=2)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from streamckpt.base.checks import check_timeout
 from streamckpt.base.errors import CheckpointTimeoutError, Failure, UsageError
 from streamckpt.engine.host.runtime import Runtime
-from streamckpt.format.codec.chunk_codec import Bytes
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.state.collective.channel import Channel
 from streamckpt.state.collective.messages import Messages, encode_message
 from streamckpt.state.collective.store import TimedStore

@@ -11,7 +11,7 @@ from streamckpt.base.errors import StateMismatchError
 from streamckpt.base.text import printable
 from streamckpt.engine.read.requests import ReadRequest, Receiver
 from streamckpt.format.boxes import Box, Shape
-from streamckpt.format.codec.chunk_codec import CHUNK_SIZE
+from streamckpt.format.codec.buffers import CHUNK_SIZE
 from streamckpt.format.entries import Catalog, Entry, Module, Tensor, Value, rank_set
 from streamckpt.format.names import encode_key
 from streamckpt.format.typed import Reviver, in_plain_form

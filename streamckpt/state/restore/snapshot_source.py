@@ -15,7 +15,8 @@ from streamckpt.engine.read.ranges import PlannedChunk
 from streamckpt.engine.read.requests import Receiver
 from streamckpt.engine.snapshots.reader import LentArena, SnapshotReader
 from streamckpt.engine.snapshots.sealing import changed_part_error
-from streamckpt.format.codec.chunk_codec import Bytes, checksum
+from streamckpt.format.codec.buffers import Bytes
+from streamckpt.format.codec.chunk_codec import checksum
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.source import CheckpointSource
 

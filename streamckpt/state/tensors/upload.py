@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamckpt.format.codec.chunk_codec import MAX_CHUNK_SIZE
+from streamckpt.format.codec.buffers import MAX_CHUNK_SIZE
 from streamckpt.state.tensors.device import Device, Event, Transfer
 from streamckpt.state.tensors.pinning import PinnedArena
 
