@@ -132,3 +132,14 @@ def test_a_load_that_fails_leaves_the_garbage_collector_as_it_was(tmp_path, is_e
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+def test_the_garbage_collector_runs_again_by_the_time_that_objects_load_themselves(tmp_path):
+    model = two_layers()
+    streamckpt.save(tmp_path, {"model": model})
+    was_enabled = []
+    model.register_load_state_dict_post_hook(lambda *_: was_enabled.append(gc.isenabled()))
+
+    streamckpt.load(tmp_path, {"model": model})
+
+    assert was_enabled == [True]

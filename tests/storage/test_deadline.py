@@ -1,9 +1,11 @@
 """A request times out only once no data has moved for the length of the timeout."""
 
 import asyncio
+import weakref
 
 import pytest
 
+from streamckpt.base.collector import garbage_collector_paused
 from streamckpt.storage import deadline
 
 TIMEOUT = 0.01
@@ -48,3 +50,15 @@ def test_a_deadline_passes_only_once_no_data_has_moved(monkeypatch):
     with pytest.raises(TimeoutError):
         asyncio.run(request())
     assert survived == ["data moved", "paused", "suspended"]
+
+
+def test_a_deadline_does_not_keep_the_result_of_its_task_alive():
+    async def request():
+        async with deadline.Activity(60).deadline():
+            return {"a buffer"}
+
+    async def main():
+        return weakref.ref(await asyncio.create_task(request()))
+
+    with garbage_collector_paused():
+        assert asyncio.run(main())() is None

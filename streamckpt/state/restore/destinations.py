@@ -17,7 +17,7 @@ from streamckpt.state.live.index import name_entry
 from streamckpt.state.restore.plan import Destination
 from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.tensors import device as device_module
-from streamckpt.state.tensors.bits import CARRIERS, DTYPES, as_array, checked_tensor, integer_view
+from streamckpt.state.tensors.bits import CARRIERS, DTYPES, as_array, integer_view, require_memory
 from streamckpt.state.tensors.device import Device
 from streamckpt.state.tensors.self_overlap import fill_if_it_can_hold, may_overlap_itself
 from streamckpt.state.tensors.upload import Uploader
@@ -94,7 +94,7 @@ def _host_address(destination: Destination, view: torch.Tensor) -> int | None:
     try:
         if view.shape != destination.box.size or view.dtype != DTYPES[destination.dtype]:
             raise LayoutError("its shape or dtype changed during the restore, as through another object's state_dict()")
-        checked_tensor(view)
+        require_memory(view)
     except LayoutError as error:
         name_entry(error, destination.path)
         raise

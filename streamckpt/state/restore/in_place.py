@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from streamckpt.base.collector import garbage_collector_paused
@@ -114,10 +114,11 @@ class InPlaceRestore:
         ranks.agree(call, self.targets.fill)
         ranks.agree(call, self._apply)
 
-    def carry_out(self, ranks: Ranks, call: str) -> None:
+    def carry_out(self, ranks: Ranks, call: str, after_reading: Callable[[], None] = lambda: None) -> None:
         """Collective. Reads the tensors, and then loads the objects. If it fails, the state is marked half restored."""
         with self.changing():
             ranks.agree(call, self.targets.fill)
+            after_reading()
             # These are two collectives, since a load_state_dict may use its own, and would hang if a rank had failed.
             self.is_applying = True
             ranks.agree(call, self._apply)

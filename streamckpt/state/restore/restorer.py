@@ -25,7 +25,7 @@ from streamckpt.state.restore import diagnostics
 from streamckpt.state.restore.attached import read_attached
 from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
-from streamckpt.state.restore.fit_check import Fit, RankReport
+from streamckpt.state.restore.fit_check import Fit, RankReport, Unmatched
 from streamckpt.state.restore.in_place import InPlaceRestore
 from streamckpt.state.restore.layout_change import LayoutChange
 from streamckpt.state.restore.ledger import Ledger
@@ -37,6 +37,7 @@ from streamckpt.state.restore.snapshot_source import SnapshotSource
 from streamckpt.state.restore.source import CheckpointSource
 from streamckpt.state.restore.targets import NewDtype, Targets
 from streamckpt.state.values.known_classes import KnownClasses
+from streamckpt.storage import is_local
 
 _MOST_PROBLEMS_SHOWN = 10
 
@@ -130,19 +131,15 @@ class Restorer:
         return outcome._replace(from_memory=1.0, is_snapshot=True)
 
     def _run(self, prepare: Callable[[], PreparedRestore]) -> tuple[CheckpointSource, RestoreOutcome]:
-        (source, restore), fit = self._bind_on_all_ranks(prepare)
-        misfits = fit.misfits_to_offer()
-        fit.require(but_for=misfits)
-        if misfits or fit.afresh:
-            self._options = dataclasses.replace(self._options, afresh=fit.afresh)
-            del restore, fit  # They hold the new tensors of a plan that is void.
-            restore, fit = self._bind_again(source, Offers(misfits))
-        unmatched = fit.conclude()
-
-        self._restore = restore
-        self.has_begun_writing = True
-        self.overwritten |= restore.targets.overwritten
-        restore.carry_out(self._ranks, self._call)
+        with contextlib.ExitStack() as pause:
+            # The clients of remote storage leave garbage with each request, and so may the objects' own code.
+            if is_local(self._runtime.storage.url):
+                pause.enter_context(garbage_collector_paused())
+            (source, restore), unmatched = self._bind_until_it_fits(prepare)
+            self._restore = restore
+            self.has_begun_writing = True
+            self.overwritten |= restore.targets.overwritten
+            restore.carry_out(self._ranks, self._call, after_reading=pause.close)
 
         saved = restore.saved
         stored = []
@@ -158,6 +155,17 @@ class Restorer:
             position=restore.position,
             stored=frozenset(stored),
         )
+
+    def _bind_until_it_fits(self, prepare: Callable[[], PreparedRestore]) -> tuple[PreparedRestore, Unmatched]:
+        """Collective. Binds the state, and once more if its objects may adapt. Raises unless all fits then."""
+        (source, restore), fit = self._bind_on_all_ranks(prepare)
+        misfits = fit.misfits_to_offer()
+        fit.require(but_for=misfits)
+        if misfits or fit.afresh:
+            self._options = dataclasses.replace(self._options, afresh=fit.afresh)
+            del restore, fit  # They hold the new tensors of a plan that is void.
+            restore, fit = self._bind_again(source, Offers(misfits))
+        return PreparedRestore(source, restore), fit.conclude()
 
     def _bind_on_all_ranks(self, prepare: Callable[[], PreparedRestore]) -> tuple[PreparedRestore, Fit]:
         prepared, reports = self._ranks.agree_and_gather(

@@ -48,13 +48,18 @@ def checked_tensor(tensor: torch.Tensor) -> torch.Tensor:
         raise cannot_store(f"a nested tensor of {tensor.dtype}", "Store the list that its unbind() gives.")
     if tensor.dtype not in DTYPE_NAMES:
         raise cannot_store(f"a tensor of {tensor.dtype}")
+    require_memory(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    """Raises unless the storage of a strided tensor holds all its elements."""
     span = tensor.numel()  # How many elements of its storage it reaches across.
     if span:
         if not tensor.is_contiguous():
             span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize:
             raise LayoutError("its storage has been freed. Use the shard that its wrapper keeps, with a layout")
-    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def integer_view(view: torch.Tensor) -> torch.Tensor:
