@@ -2,7 +2,7 @@
 
 The layers above see only `Storage`, and `open_storage` below is the one place that picks a backend for a URL:
 
-    a path, or file://    LocalStorage     local.py, with buffered_io.py, direct_io.py and lookup_cache.py
+    a path, or file://    LocalStorage     local.py, with buffered_io.py, direct_io.py, read_buffers.py, lookup_cache.py
     s3:// and s3a://      S3Storage        s3.py, with s3_client.py, s3_checksums.py, s3_parts.py and request_limit.py
     http:// and https://  HttpStorage      http_backend.py
     any other scheme      FsspecStorage    fsspec_backend.py, with fsspec_errors.py

@@ -7,16 +7,15 @@ import os
 from collections.abc import AsyncIterator
 
 import aiofiles
-import numpy as np
 
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.storage.base import Block
 from streamckpt.storage.lookup_cache import past_cached_miss
 
 
-async def read_range(path: str, start: int, stop: int) -> Block:
-    """Bytes [start, stop) of a file, or fewer where it ends earlier."""
-    # NumPy asks for huge pages, so its buffer takes far fewer faults than bytes would.
-    buffer = np.empty(stop - start, np.uint8).data
+async def read_range(path: str, start: int, stop: int, room: Bytes) -> Block:
+    """Bytes [start, stop) of a file, or fewer where it ends earlier. They lie in `room`."""
+    buffer = room[: stop - start].data
     async with aiofiles.open(path, "rb", opener=_open_past_cached_miss) as file:
         if start:
             await file.seek(start)

@@ -11,7 +11,6 @@ import asyncio
 import errno
 import fcntl
 import functools
-import math
 import os
 import threading
 from collections.abc import AsyncIterator
@@ -24,7 +23,6 @@ from streamckpt.storage.lookup_cache import past_cached_miss
 
 LARGE_SIZE = 1 << 20  # A read or a block of this size is worth a direct call of its own.
 _BUFFER_SIZE = 4 << 20  # Other blocks are gathered into writes of this size.
-_BUFFER_STEP = 2 << 20  # The buffer of a read has a multiple of this size.
 
 
 def _to_page_boundary(position: int) -> int:
@@ -66,12 +64,11 @@ def _set_flags(descriptor: int, flags: int) -> bool:
     return True
 
 
-async def read_range(path: str, start: int, stop: int) -> Block | None:
-    """Bytes [start, stop) of a file, or fewer where it ends earlier. None if they cannot be read past the cache."""
-    # The allocator keeps freed memory for the thread that took it, and reuses it only where it fits. So buffers are all
-    # taken on this thread, and in few sizes.
-    size = math.ceil((stop - start) / _BUFFER_STEP) * _BUFFER_STEP
-    room = aligned_buffer(size + 2 * PAGE_SIZE)
+async def read_range(path: str, start: int, stop: int, room: Bytes) -> Block | None:
+    """Bytes [start, stop) of a file, or fewer where it ends earlier. None if they cannot be read past the cache.
+
+    They lie in `room`, which is as `ReadBuffers.lend` gives it.
+    """
     return await asyncio.to_thread(past_cached_miss, path, lambda: _read_pages(path, start, stop, room))
 
 

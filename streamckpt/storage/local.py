@@ -13,15 +13,18 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import aiofiles.os
+import numpy as np
 
 from streamckpt.storage import buffered_io, direct_io
 from streamckpt.storage.base import Block, ReplaceCheck, Storage
 from streamckpt.storage.lookup_cache import cached_miss_seconds, past_cached_miss
+from streamckpt.storage.read_buffers import ReadBuffers
+from streamckpt.storage.settings import StorageSettings
 
 # This backend's one option. With it, the sidecar gives files the permissions that the trainer would have given them.
 UMASK_OPTION = "trainer_umask"
@@ -53,14 +56,21 @@ class LocalStorage(Storage):
     replaces_atomically = True
     _ACCESS_REMEDY = "Check the folder's permissions, or choose another."
 
+    def __init__(self, url: str, options: Mapping[str, Any], settings: StorageSettings) -> None:
+        super().__init__(url, options, settings)
+        self._read_buffers = ReadBuffers()
+
     async def _read(self, key: str, start: int, stop: int) -> Block:
         path = self.url_of(key)
+        if stop - start < direct_io.LARGE_SIZE:
+            return await buffered_io.read_range(path, start, stop, np.empty(stop - start, np.uint8))
+        room = self._read_buffers.lend(stop - start)
         # Ranks that read the same bytes gain more from sharing the page cache than from bypassing it.
-        if stop - start >= direct_io.LARGE_SIZE and not self._has_neighbours:
-            block = await direct_io.read_range(path, start, stop)
+        if not self._has_neighbours:
+            block = await direct_io.read_range(path, start, stop, room)
             if block is not None:
                 return block
-        return await buffered_io.read_range(path, start, stop)
+        return await buffered_io.read_range(path, start, stop, room)
 
     async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
         async with self._temporary_file(key, _one_block(data)) as temporary:
