@@ -130,7 +130,7 @@ def _decode_one(chunk: StoredChunk) -> Bytes:
 
 
 def place(raw: Bytes, placements: Sequence[Placement]) -> None:
-    """Copies parts of a raw chunk, which has been checked, to their places."""
+    """Copies parts of raw bytes, such as a chunk that has been checked, to their places."""
     if placements:
         assert kernel.in_use is not None
         kernel.in_use.place(raw, placements)

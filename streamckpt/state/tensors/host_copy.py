@@ -8,16 +8,28 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from streamckpt.format.codec import chunk_codec
+from streamckpt.format.codec.buffers import Placement, address_of
 from streamckpt.state.tensors.bits import as_array
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # (destination, source)
 Pairs = list[Pair]
 
 _SLICE_BYTES = 32 << 20  # A larger tensor is cut into slices of this size, so that threads can share it.
+_PAST_CACHE_FROM = 256 << 10  # For fewer bytes, calling the kernel costs more than it saves.
 
 
 def _plain_copy(destination: torch.Tensor, source: torch.Tensor) -> None:
-    np.copyto(as_array(destination), as_array(source))  # torch's copy would take all of training's cores.
+    """Copies on this thread alone. torch's copy would take all of training's cores."""
+    into = as_array(destination)
+    values = as_array(source)
+    is_one_run = values.flags.c_contiguous and values.dtype == into.dtype and values.shape == into.shape
+    if is_one_run and values.nbytes >= _PAST_CACHE_FROM and chunk_codec.can_place():
+        # The kernel writes past the cache. That is faster by half, and leaves the cache to training.
+        whole = Placement(offset=0, address=address_of(into), size=values.nbytes)
+        chunk_codec.place(values.reshape(-1).view(np.uint8), [whole])
+    else:
+        np.copyto(into, values)
 
 
 class HostCopy:
