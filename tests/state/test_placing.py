@@ -179,8 +179,56 @@ def test_values_that_such_a_view_cannot_hold_are_refused(run, kind):
 
     with pytest.raises(streamckpt.StateMismatchError, match=r"model.table is a view .* differ.\n.* clone\(\)"):
         streamckpt.load(run, {"model": _module_with(live)})
-    assert not live.any()
 
     clone = live.clone()
     streamckpt.load(run, {"model": _module_with(clone)})
     assert torch.equal(clone, saved)
+
+
+def test_boxes_that_share_memory_with_each_other_are_checked_too(run):
+    streamckpt.save(run, {"x": torch.arange(8.0).view(4, 2)})
+    rows_0_and_2 = Layout((4, 2)).split(0, 0, 2, stride=2)
+
+    with pytest.raises(streamckpt.StateMismatchError, match="x is a view whose elements share memory"):
+        streamckpt.load(run, {"x": torch.zeros(2).expand(2, 2)}, layouts={"x": rows_0_and_2})
+
+
+def test_an_overlapping_array_that_torch_cannot_wrap_is_checked_too(run):
+    def backward_windows(base):
+        return np.lib.stride_tricks.sliding_window_view(base, 2, writeable=True)[::-1]
+
+    streamckpt.save(run, {"fits": backward_windows(np.arange(5.0)), "differs": np.arange(8.0).reshape(4, 2)})
+
+    base = np.zeros(5)
+    streamckpt.load(run, {"fits": backward_windows(base)})
+    assert base.tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(streamckpt.StateMismatchError, match="differs is a view whose elements share memory"):
+        streamckpt.load(run, {"differs": backward_windows(base)})
+
+
+def test_an_optimizers_overlapping_tensor_is_replaced(run):
+    def state_with(history):
+        model = nn.Linear(7, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.state[model.weight]["history"] = history
+        return {"model": model, "optim": optimizer}
+
+    saved = torch.arange(8.0).view(4, 2)
+    streamckpt.save(run, state_with(saved))
+    live = state_with(torch.zeros(5).unfold(0, 2, 1))
+
+    streamckpt.load(run, live)
+
+    assert torch.equal(live["optim"].state[live["model"].weight]["history"], saved)
+
+
+@pytest.mark.parametrize("kernel_name", KERNELS)
+def test_large_tensors_of_any_alignment_are_staged_whole(run, kernel_name):
+    noise = torch.randint(256, (3 << 20,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    state = {f"from {start}": noise[start : start + (1 << 20) + 3 * start] for start in (0, 1, 33, 63)}
+    state["transposed"] = noise.view(torch.int32).view(768, 1024).T
+
+    with using(kernel_name):
+        streamckpt.save(run, state)
+
+    torch.testing.assert_close(streamckpt.load(run).state, state, rtol=0, atol=0)

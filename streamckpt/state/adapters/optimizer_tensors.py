@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import CheckpointError
-from streamckpt.state.tensors.self_overlap import is_expanded
+from streamckpt.state.tensors.self_overlap import may_overlap_itself
 from streamckpt.state.tensors.shards import LocalShards, local_shards
 
 
@@ -57,7 +57,7 @@ def _can_take(live: Any, restored: torch.Tensor) -> bool:
         return False
     if live.layout is not torch.strided or restored.layout is not torch.strided:
         return False
-    return live.shape == restored.shape and live.dtype == restored.dtype and not is_expanded(live)
+    return live.shape == restored.shape and live.dtype == restored.dtype and not may_overlap_itself(live)
 
 
 def place_step(state: dict[Any, Any], parameter: torch.Tensor, group: Mapping[str, Any]) -> None:

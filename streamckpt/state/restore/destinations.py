@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamckpt.base.errors import LayoutError, StateMismatchError
+from streamckpt.base.errors import LayoutError
 from streamckpt.engine.read.requests import HostReceiver
 from streamckpt.format.boxes import Box
-from streamckpt.format.names import show_path
 from streamckpt.state.live.index import name_entry
 from streamckpt.state.restore.plan import Destination
 from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.tensors import device as device_module
+from streamckpt.state.tensors import self_overlap
 from streamckpt.state.tensors.bits import CARRIERS, DTYPES, as_array, integer_view, require_memory
 from streamckpt.state.tensors.device import Device
-from streamckpt.state.tensors.self_overlap import fill_if_it_can_hold, may_overlap_itself
 from streamckpt.state.tensors.upload import Uploader
 
 
@@ -39,12 +38,12 @@ class DestinationWriter(HostReceiver):
         self._views: list[torch.Tensor] = []
         self._addresses: list[int | None] = []  # Once reading begins, of those that the codec can fill.
         self._targets: dict[int, _Target] = {}  # Each is made when it is first needed.
-        self._overlapping: dict[int, torch.Tensor] = {}  # Views that overlap themselves. `_views` has stand-ins.
+        self._overlapping: dict[int, torch.Tensor] = {}  # The views that may overlap. `_views` has stand-ins.
         self._uploaders: dict[Device, Uploader] = {}
 
-    def add(self, destination: Destination, view: torch.Tensor) -> None:
-        """Makes `view` the memory of the next destination."""
-        if may_overlap_itself(view):
+    def add(self, destination: Destination, view: torch.Tensor, *, may_overlap: bool) -> None:
+        """Makes `view` the memory of the next destination. `may_overlap` is about the tensor that it is a part of."""
+        if may_overlap:
             self._overlapping[len(self._views)] = view
             view = torch.empty(view.shape, dtype=view.dtype, device=view.device)
         self._destinations.append(destination)
@@ -59,13 +58,10 @@ class DestinationWriter(HostReceiver):
                     self._uploaders[device] = stack.enter_context(contextlib.closing(Uploader(device)))
             source.read(self)
         for index, view in self._overlapping.items():
-            if not fill_if_it_can_hold(view, self._views[index]):
-                name = show_path(self._destinations[index].path)
-                raise StateMismatchError(
-                    f"{name} is a view whose elements share memory, as after expand(), but the saved ones differ.",
-                    path=name,
-                    remedy="Give it memory of its own with clone(), and restore again.",
-                )
+            self_overlap.copy_into(view, self._views[index])
+        for index, view in self._overlapping.items():  # Only now, since two boxes of a tensor may overlap too.
+            if not self_overlap.holds(view, self._views[index]):
+                raise self_overlap.cannot_hold_error(self._destinations[index].path)
 
     def address_of(self, destination: int) -> int | None:
         return self._addresses[destination]

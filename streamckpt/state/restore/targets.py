@@ -30,6 +30,7 @@ from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.sampling import fingerprint
+from streamckpt.state.tensors.self_overlap import cannot_hold_error, may_overlap_itself
 from streamckpt.state.tensors.shards import LocalShards, is_dtensor, local_shards, unplaced
 from streamckpt.state.tensors.subclasses import forget_derived_values
 
@@ -117,7 +118,7 @@ class Targets:
                 self._ledger.mismatches.append(TieMismatch(path, earlier.path))
         if _can_fill_directly(live):
             return ReadyValue(live)
-        return functools.partial(_copy_back, shards.local, live)
+        return functools.partial(_copy_back, path, shards.local, live)
 
     def _hold_the_same(self, first: SavedCopy, second: SavedCopy) -> bool:
         # DCP and pipeline stages save a tied weight under each of its names, so it may take reading both to tell.
@@ -241,11 +242,12 @@ class Targets:
         if self._filled.setdefault(identity, filled) is not filled:
             return filled
         stored_dtype = copy.tensor.dtype
+        may_overlap = may_overlap_itself(shards.local)
         for box, view in zip(shards.boxes, shards.views, strict=True):
             destination = Destination(path, box, stored_dtype, shards.dtype)
             self.plan.requests.append(ReadRequest(copy.number, copy.holder, box, len(self.plan.destinations)))
             self.plan.destinations.append(destination)
-            self._writer.add(destination, view)
+            self._writer.add(destination, view, may_overlap=may_overlap)
         return filled
 
     def is_written(self, shards: LocalShards) -> bool:
@@ -280,11 +282,13 @@ def _can_fill_directly(live: Any) -> bool:
     return type(live) in ORDINARY_TYPES or not isinstance(live, np.ndarray) or can_share(live)
 
 
-def _copy_back(filled: torch.Tensor, live: NDArray[Any]) -> NDArray[Any]:
+def _copy_back(path: EntryPath, filled: torch.Tensor, live: NDArray[Any]) -> NDArray[Any]:
     """The restored array, where torch could not wrap the memory of `live` and a copy of it was `filled`."""
     if not live.flags.writeable:  # The copy takes its place.
         return filled.numpy()
     np.copyto(live, filled.numpy())
+    if live.tobytes() != filled.numpy().tobytes():
+        raise cannot_hold_error(path)
     return live
 
 

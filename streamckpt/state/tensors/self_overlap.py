@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from streamckpt.base.errors import StateMismatchError
+from streamckpt.format.names import EntryPath, show_path
 from streamckpt.state.tensors.bits import value_bits
 
 
@@ -26,21 +28,26 @@ def may_overlap_itself(view: torch.Tensor) -> bool:
     return False
 
 
-def fill_if_it_can_hold(view: torch.Tensor, values: torch.Tensor) -> bool:
-    """Copies `values` into a view that may overlap itself. If they differ where it does, it stays as it is."""
-    trial = torch.empty_strided(view.shape, view.stride(), dtype=view.dtype, device=view.device)
-    _copy(trial, values)
-    if not torch.equal(_bytes_of(trial), _bytes_of(values)):
-        return False
-    _copy(view, values)
-    return True
-
-
-def _copy(view: torch.Tensor, values: torch.Tensor) -> None:
-    """Takes only the first of the values along each expanded dimension."""
+def copy_into(view: torch.Tensor, values: torch.Tensor) -> None:
+    """Copies into a view that may overlap itself. Where it does, only one of the values is left."""
     index = tuple(slice(None) if stride else slice(1) for stride in view.stride())
     with torch.inference_mode():  # It allows writing to parameters and to inference tensors alike.
         view[index].copy_(values[index])
+
+
+def holds(view: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether the two have the same bits."""
+    return torch.equal(_bytes_of(view), _bytes_of(values))
+
+
+def cannot_hold_error(path: EntryPath) -> StateMismatchError:
+    """The error for saved values that differ where the live view has only one element."""
+    name = show_path(path)
+    return StateMismatchError(
+        f"{name} is a view whose elements share memory, as after expand(), but the saved ones differ.",
+        path=name,
+        remedy="Give it memory of its own with clone() or copy(), and restore again.",
+    )
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
