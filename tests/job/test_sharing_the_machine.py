@@ -69,9 +69,9 @@ def test_the_threads_fit_the_cores_of_a_rank(tmp_path, monkeypatch, affinity, fi
 @pytest.mark.parametrize(
     ("free", "environment", "disk", "network"),
     [
-        (1 << 40, {}, (34, 8), (64, 64)),
-        (1 << 40, {"LOCAL_WORLD_SIZE": "8"}, (15, 8), (32, 32)),
-        (32 << 30, {"LOCAL_WORLD_SIZE": "8"}, (5, 2), (12, 12)),
+        (1 << 40, {}, (48, 8), (64, 64)),
+        (1 << 40, {"LOCAL_WORLD_SIZE": "8"}, (19, 8), (32, 32)),
+        (32 << 30, {"LOCAL_WORLD_SIZE": "8"}, (8, 2), (12, 12)),
         (1 << 30, {}, (3, 1), (6, 4)),
         (1 << 30, {"STREAMCKPT_READS": "100", "STREAMCKPT_WRITES": "2", "STREAMCKPT_THREADS": ""}, (100, 2), (100, 2)),
     ],

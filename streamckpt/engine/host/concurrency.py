@@ -20,7 +20,8 @@ MAX_SETTING = 512
 THREAD_BYTES = 16 << 20
 REQUEST_BYTES = 10 << 20  # A range that is read, or a part that is uploaded, with its connection's buffers.
 # A range that is read from a file system. Its trips between threads cost as much as decoding 4 MiB, so it is large.
-FILE_RANGE_BYTES = 24 << 20
+# A larger one loses that gain again, in the page faults of each load's new buffers.
+FILE_RANGE_BYTES = 16 << 20
 FILE_BYTES = 64 << 20  # A file that is written to a disk.
 
 _MEMORY_DIVISOR = 32  # By default, each setting may take 1/32 of the rank's share of the free memory.
@@ -89,11 +90,11 @@ def codec_threads(share: MachineShare, *, beside_training: bool = False) -> int:
 def in_flight(share: MachineShare, *, local: bool) -> InFlight:
     """How many large requests to storage are under way at once.
 
-    A disk is kept busy by a few more requests than there are threads. A network needs more, to hide its latency.
+    A disk is kept busy by half as many requests again as there are threads. A network needs more, to hide its latency.
     """
     if local:
         threads = codec_threads(share)
-        reads = share.afford(threads + 2, FILE_RANGE_BYTES, least=_MIN_FILE_READS)
+        reads = share.afford(threads * 3 // 2, FILE_RANGE_BYTES, least=_MIN_FILE_READS)
         writes = share.afford(min(threads, _MAX_FILES), FILE_BYTES, least=1)
         return InFlight(_setting(READS) or reads, _setting(WRITES) or writes, range_size=FILE_RANGE_BYTES)
     wanted = min(_MAX_REQUESTS, _MAX_REQUESTS_PER_NODE // share.ranks)
