@@ -50,6 +50,8 @@ def test_no_input_breaks_the_kernel(name, tmp_path):
         (corpus / str(number)).write_bytes(content)
 
     options = [f"-seed={SEED}", f"-runs={RUNS}", "-max_len=4096", "-reload=0", "-detect_leaks=0"]
+    # libFuzzer's limit is on the peak resident size, which a child inherits from pytest. So only limit each allocation.
+    options += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # The kernel allocates nothing.
     result = subprocess.run([program, *options, corpus], cwd=tmp_path, env=environment, capture_output=True, text=True)
 
