@@ -20,6 +20,7 @@ from streamckpt.base.text import name_ranks
 from streamckpt.format.boxes import MAX_CUT_DIMS, MAX_DIMS, Box, Shape, count_cut_dims, find_miscovered_element
 from streamckpt.format.dtypes import ITEM_SIZE
 from streamckpt.format.names import EntryPath, show_path
+from streamckpt.format.pretrained import HubLayout, KeyPairs, PeftAdapter
 
 MAX_PATH_COMPONENTS = 128  # The most components in an entry's path.
 MAX_RANKS = 1 << 20
@@ -67,13 +68,19 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     # The typed JSON of what its state dict says of it, such as its version. If the outermost module has this, each
     # submodule that lacks it has the default.
     metadata: str | None = None
-    # These three are set for a Hugging Face model.
+    # These are set for a transformers model.
     config: str | None = None  # The text of its config.json.
     generation_config: str | None = None  # The text of its generation_config.json.
-    ties: tuple[tuple[str, str], ...] = ()  # The (key, source key) pairs that from_pretrained ties by itself.
-    # These two are set for a PEFT model.
+    ties: KeyPairs = ()  # The (key, source key) pairs that from_pretrained ties by itself.
+    code: KeyPairs = ()  # The (name, text) of each file that defines it, unless transformers does. It is never run.
+    float32_beside_float16: tuple[str, ...] = ()  # The keys that it keeps in float32 when the others are float16.
+    float32_beside_bfloat16: tuple[str, ...] = ()  # Likewise.
+    hub_layout: HubLayout | None = None  # None if it is not known.
+    # These are set for a model with PEFT adapters. The first three are about the active one.
+    adapter_name: str = "default"
     adapter_config: str | None = None  # The text of its adapter_config.json.
-    adapter_keys: tuple[tuple[str, str], ...] = ()  # The (key, key in the adapter's file) pairs.
+    adapter_keys: KeyPairs = ()  # The (key, key in the adapter's file) pairs.
+    other_adapters: tuple[PeftAdapter, ...] = ()
 
 
 class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):

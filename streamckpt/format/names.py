@@ -23,7 +23,8 @@ Names = str | Iterable[str] | None  # What an option such as `only` accepts: one
 RANDOM_STATE_KEY = "#random"
 DATA_POSITION_KEY = "#data"
 ATTACHED_KEY = "#attached"
-INTERNAL_KEYS = (RANDOM_STATE_KEY, DATA_POSITION_KEY, ATTACHED_KEY)
+UNLISTED_KEY = "#unlisted"  # Below it lie a module's path, and then a tensor that only an export of that module needs.
+INTERNAL_KEYS = (RANDOM_STATE_KEY, DATA_POSITION_KEY, ATTACHED_KEY, UNLISTED_KEY)
 
 
 def encode_key(key: object, values: ValueCodec = PLAIN_CODEC) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
+from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs, Shapes
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView
 from streamckpt.state.compat.class_names import ClassName
@@ -53,12 +53,20 @@ class Adapter:
         """The class of view that reads this model, if the framework has sharded any of it. Else None."""
         return None
 
-    def describe(self, module: nn.Module, keys: Iterable[str], class_name: str) -> PretrainedConfigs:
+    def describe(self, module: nn.Module, shapes: Shapes, cls: type[nn.Module]) -> PretrainedConfigs:
         """What is stored about one of the `described` modules, so that the framework can load an export of it.
 
-        `keys` are those of the module's state dict and `class_name` is that of its class, both as if unwrapped.
+        `shapes` are those of the module's state dict and `cls` is its class, both as if unwrapped and unsharded.
         """
         return PretrainedConfigs()
+
+    def settings(self, module: nn.Module) -> str:
+        """A text that changes whenever `describe` would give something else for the same shapes."""
+        return ""
+
+    def unlisted_tensors(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        """The tensors that an export of a `described` module needs beside its state dict. They are not restored."""
+        return {}
 
     # Optimizers and schedulers
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.format.boxes import Shape
 from streamckpt.format.entries import Role
 from streamckpt.format.names import EntryPath, decode_key, encode_key, starts_with
+from streamckpt.format.pretrained import HubLayout, KeyPairs, PeftAdapter
 from streamckpt.state.adapters.idle_load import is_load_idle
 from streamckpt.state.adapters.module_tree import ModuleTree
 from streamckpt.state.adapters.origins import find_origins
@@ -51,13 +53,32 @@ class PretrainedConfigs(NamedTuple):
 
     config: str | None = None
     generation_config: str | None = None
-    ties: tuple[tuple[str, str], ...] = ()
+    ties: KeyPairs = ()
+    code: KeyPairs = ()
+    float32_beside_float16: tuple[str, ...] = ()
+    float32_beside_bfloat16: tuple[str, ...] = ()
+    hub_layout: HubLayout | None = None
+    adapter_name: str = "default"
     adapter_config: str | None = None
-    adapter_keys: tuple[tuple[str, str], ...] = ()
+    adapter_keys: KeyPairs = ()
+    other_adapters: tuple[PeftAdapter, ...] = ()
+
+    def keys_of_adapters(self) -> set[str]:
+        """The keys that an export of the model's PEFT adapters needs."""
+        all_pairs = [self.adapter_keys, *(adapter.keys for adapter in self.other_adapters)]
+        return {key for pairs in all_pairs for key, _ in pairs}
 
 
-# It takes a submodule, and the keys that its state dict would have without wrappers.
-Describer = Callable[[nn.Module, Iterable[str]], PretrainedConfigs]
+# By the keys that a module's state dict would have without wrappers, the full shapes. What is no tensor has None.
+Shapes = Mapping[str, Shape | None]
+
+
+class Describer(NamedTuple):
+    """An adapter's methods of these names, for one class of submodule."""
+
+    describe: Callable[[nn.Module, Shapes], PretrainedConfigs]
+    settings: Callable[[nn.Module], str]
+    unlisted_tensors: Callable[[nn.Module], dict[str, torch.Tensor]]
 
 
 def key_name(path: EntryPath) -> str:
@@ -75,23 +96,21 @@ def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     return module.state_dict()
 
 
-def describe_submodules(
-    tree: ModuleTree, describers: Mapping[type, Describer], paths: Callable[[], Iterable[EntryPath]]
-) -> dict[EntryPath, PretrainedConfigs]:
-    """The configs of each submodule that an adapter describes. `paths` gives those of the model's items."""
+def described_submodules(
+    tree: ModuleTree, describers: Mapping[type, Describer]
+) -> list[tuple[EntryPath, nn.Module, Describer]]:
+    """The submodules that an adapter describes, with their paths."""
+    if not describers:
+        return []
+    return [(path, module, describers[type(module)]) for module, _, path in tree.nodes if type(module) in describers]
 
-    def keys_below(prefix: EntryPath) -> Iterator[str]:
-        """The keys of a submodule's unwrapped state dict. They are made lazily, since few saves need them."""
-        for path in paths():
-            if starts_with(path, prefix):
-                yield key_name(path[len(prefix) :])
 
-    configs = {}
-    if describers:
-        for module, _, path in tree.nodes:
-            if type(module) in describers:
-                configs[path] = describers[type(module)](module, keys_below(path))
-    return configs
+def _full_shape(item: Any) -> Shape | None:
+    if isinstance(item, PlacedTensor):
+        return tuple(item.layout.shape)
+    if not isinstance(item, torch.Tensor) or torch.nn.parameter.is_lazy(item) or item.is_nested:
+        return None
+    return tuple(item.shape)
 
 
 class ModuleView:
@@ -112,7 +131,7 @@ class ModuleView:
     def __init__(
         self, tree: ModuleTree, describers: Mapping[type, Describer], state_dict: dict[str, Any] | None = None
     ) -> None:
-        """`describers` has a function for each class of submodule that `configs` is to describe.
+        """`describers` has one for each class of submodule that `configs` is to describe.
 
         `state_dict` is the result of `plain_state_dict`, if the caller has just read that.
         """
@@ -264,7 +283,19 @@ class ModuleView:
 
     def configs(self) -> dict[EntryPath, PretrainedConfigs]:
         """The configs of each submodule that an adapter describes."""
-        return describe_submodules(self.tree, self._describers, self.items.keys)
+        configs = {}
+        for prefix, module, describer in self.described():
+            shapes = {
+                key_name(path[len(prefix) :]): _full_shape(item)
+                for path, item in self.items.items()
+                if starts_with(path, prefix)
+            }
+            configs[prefix] = describer.describe(module, shapes)
+        return configs
+
+    def described(self) -> list[tuple[EntryPath, nn.Module, Describer]]:
+        """The submodules that an adapter describes, with their paths."""
+        return described_submodules(self.tree, self._describers)
 
     def _read_parameters(self) -> None:
         for module, _, path in self.tree.nodes:

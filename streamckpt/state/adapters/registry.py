@@ -128,14 +128,15 @@ def _choose_view(tree: ModuleTree) -> type[ModuleView]:
 
 
 def _describers(tree: ModuleTree) -> dict[type, Describer]:
-    """For each class in the tree that an adapter describes, the function that does so."""
+    """For each class in the tree that an adapter describes, what does so."""
     describers: dict[type, Describer] = {}
     for adapter in ADAPTERS:
         if adapter.described.isdisjoint(tree.class_names):
             continue
         for example in tree.examples:
             if is_any_of(example, adapter.described):
-                describers[type(example)] = partial(adapter.describe, class_name=own_class(example).__name__)
+                describe = partial(adapter.describe, cls=own_class(example))
+                describers[type(example)] = Describer(describe, adapter.settings, adapter.unlisted_tensors)
     return describers
 
 

@@ -14,10 +14,10 @@ from torch import nn
 
 from streamckpt.base.errors import CheckpointError, UnsupportedValueError
 from streamckpt.format.entries import Container, Module, Omitted
-from streamckpt.format.names import ATTACHED_KEY, RANDOM_STATE_KEY, EntryPath, encode_key, show_path
+from streamckpt.format.names import ATTACHED_KEY, RANDOM_STATE_KEY, UNLISTED_KEY, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.format.values import MAX_DEPTH
-from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
+from streamckpt.state.adapters.module import Describer, ModuleView, PretrainedConfigs
 from streamckpt.state.adapters.optimizer import (
     OTHER_STATE,
     PARAMS,
@@ -229,15 +229,27 @@ class StateWalker:
     def walk_modules(self, path: EntryPath, modules: list[nn.Module], context: CaptureContext) -> None:
         """Records a module, or the several in a `Parts`."""
         views = [self.index.view(module) for module in modules]
-        self._record_module_configs(path, views)
-        self._walk_module_items(path, views, rank_bound=context.rank_bound)
-
-    def _record_module_configs(self, path: EntryPath, views: list[ModuleView]) -> None:
-        """Records the module's own entry, and one for each submodule that has a config or unusual metadata."""
         configs: dict[EntryPath, PretrainedConfigs] = {(): PretrainedConfigs()}
-        metadata: dict[EntryPath, dict[str, Any]] = {}
         for view in views:
             configs.update(view.configs())
+        self._record_module_configs(path, views, configs)
+        self._walk_module_items(path, views, _items_of_adapters(configs), rank_bound=context.rank_bound)
+        for view in views:
+            self.walk_unlisted(path, view.described())
+
+    def walk_unlisted(self, path: EntryPath, described: list[tuple[EntryPath, nn.Module, Describer]]) -> None:
+        """Records the tensors that only an export of the module at `path` needs."""
+        for name, module, describer in described:
+            if not self.options.exclude.match((*path, *name)):
+                tensors = describer.unlisted_tensors(module)
+                self.children((UNLISTED_KEY, *path, *name), tensors, CaptureContext(replicated=True))
+
+    def _record_module_configs(
+        self, path: EntryPath, views: list[ModuleView], configs: dict[EntryPath, PretrainedConfigs]
+    ) -> None:
+        """Records the module's own entry, and one for each submodule that has a config or unusual metadata."""
+        metadata: dict[EntryPath, dict[str, Any]] = {}
+        for view in views:
             unusual = view.metadata()
             if unusual is not None:
                 metadata = {(): module_metadata.DEFAULT} | metadata | unusual
@@ -248,7 +260,9 @@ class StateWalker:
                 encoded = module_metadata.encode(metadata[name]) if name in metadata else None
                 self.entries.append(Module(path=module_path, stateful=not name, metadata=encoded, **config._asdict()))
 
-    def _walk_module_items(self, path: EntryPath, views: list[ModuleView], *, rank_bound: bool) -> None:
+    def _walk_module_items(
+        self, path: EntryPath, views: list[ModuleView], always_saved: set[EntryPath], *, rank_bound: bool
+    ) -> None:
         """Records the parameters, buffers and extra state of a module. `Parts` has several views, one for each part."""
         seen: dict[EntryPath, Any] = {}
         for view in views:
@@ -262,7 +276,7 @@ class StateWalker:
 
                 item_path = (*path, *name)
                 role = view.roles.get(name, "buffer")  # Extra state counts as a buffer too.
-                is_left_out = self.options.trainable_only and role == "frozen"
+                is_left_out = self.options.trainable_only and role == "frozen" and name not in always_saved
                 if is_left_out and (*path, *view.origins.get(name, name)) in self.options.trained:
                     is_left_out = False
                 if is_left_out or (type(value) not in ORDINARY_TYPES and torch.nn.parameter.is_lazy(value)):
@@ -270,6 +284,15 @@ class StateWalker:
                 else:
                     replicated = role != "buffer"  # Unlike a parameter, a buffer may differ between ranks.
                     self.visit(item_path, value, CaptureContext(role, replicated, rank_bound))
+
+
+def _items_of_adapters(configs: dict[EntryPath, PretrainedConfigs]) -> set[EntryPath]:
+    """What PEFT itself saves of a module. Some of it may be frozen, as are the embeddings of added tokens."""
+    return {
+        (*prefix, *map(encode_key, key.split(".")))
+        for prefix, config in configs.items()
+        for key in config.keys_of_adapters()
+    }
 
 
 def _refuse_reserved_keys(state_dict: object, *, is_wrapper: bool, is_optimizer: bool) -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from streamckpt.format.names import EntryPath
-from streamckpt.state.adapters.module import describe_submodules
+from streamckpt.state.adapters.module import described_submodules
 from streamckpt.state.adapters.optimizer import OptimizerView
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import is_exactly
@@ -120,7 +120,8 @@ class OutlineWalker(StateWalker):
             raise NoOutlineError
         tree = survey.tree
         refuse_half_restored(path, tree.modules)
-        configs = describe_submodules(tree, survey.describers, lambda: map(tree.path_of_key, state_dict))
+        described = described_submodules(tree, survey.describers)
+        self.walk_unlisted(path, described)
         # The parameters come after `state_dict()`, in which a wrapper may have put its sharded ones back in place.
         parameter_tables = list(map(torch_private.own_parameters, tree.modules))
         self.found.facts += (
@@ -128,7 +129,7 @@ class OutlineWalker(StateWalker):
             list(map(type, tree.modules)),
             list(state_dict),
             [tuple(table.keys()) for table in parameter_tables],  # A scripted module's table is no iterable.
-            configs,
+            [describer.settings(submodule) for _, submodule, describer in described],
         )
         self.found.tensors += state_dict.values()
         self.found.tensors += itertools.chain.from_iterable(table.values() for table in parameter_tables)

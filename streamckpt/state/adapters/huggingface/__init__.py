@@ -1,0 +1,81 @@
+"""The adapter for Hugging Face's transformers and PEFT. It records what `save_pretrained` would do with the weights."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from streamckpt.state.adapters.base import Adapter
+from streamckpt.state.adapters.huggingface import peft_model, pretrained_model
+from streamckpt.state.adapters.huggingface.probing import attempt
+from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
+from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.compat.huggingface_private import has_own_adapters
+
+_PRETRAINED_MODEL = ("transformers", "PreTrainedModel")
+_PEFT_MODEL = ("peft", "PeftModel")
+
+
+class _Description(NamedTuple):
+    """A model's configs, and what they were made from."""
+
+    settings: str
+    shapes: Shapes
+    configs: PretrainedConfigs
+
+
+class HuggingFaceAdapter(Adapter):
+    """Describes a transformers model by its configs and the layout of its files, and a PEFT model by its adapters."""
+
+    name = "Hugging Face"
+    described = frozenset({_PRETRAINED_MODEL, _PEFT_MODEL})
+
+    def __init__(self) -> None:
+        # Describing a large mixture of experts takes a second, so it is done again only if the model has changed.
+        self._descriptions: weakref.WeakKeyDictionary[nn.Module, _Description] = weakref.WeakKeyDictionary()
+
+    def settings(self, module: nn.Module) -> str:
+        parts = []
+        if is_a(module, *_PRETRAINED_MODEL):
+            parts.append(pretrained_model.settings(module))
+        if _has_adapters(module):
+            parts.append(peft_model.settings(module))
+        return repr(parts)
+
+    def describe(self, module: nn.Module, shapes: Shapes, cls: type[nn.Module]) -> PretrainedConfigs:
+        settings = self.settings(module)
+        known = self._descriptions.get(module)
+        if known is None or known.settings != settings or known.shapes != shapes:
+            known = _Description(settings, shapes, _describe(module, cls, shapes))
+            self._descriptions[module] = known
+        return known.configs
+
+    def unlisted_tensors(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        return peft_model.unlisted_tensors(module) if _has_adapters(module) else {}
+
+
+def _has_adapters(model: Any) -> bool:
+    if is_a(model, *_PRETRAINED_MODEL):
+        return has_own_adapters(model)
+    return is_a(model, *_PEFT_MODEL)
+
+
+def _describe(model: Any, cls: type[nn.Module], shapes: Shapes) -> PretrainedConfigs:
+    configs = PretrainedConfigs()
+    is_peft_model = not is_a(model, *_PRETRAINED_MODEL)
+    if not is_peft_model:
+        configs = attempt(lambda: pretrained_model.describe(model, cls, shapes)) or configs
+    if _has_adapters(model):
+        adapters = attempt(lambda: peft_model.describe(model, list(shapes), is_peft_model=is_peft_model))
+        if adapters:
+            active, *others = adapters
+            configs = configs._replace(
+                adapter_name=active.name,
+                adapter_config=active.config,
+                adapter_keys=active.keys,
+                other_adapters=tuple(others),
+            )
+    return configs
