@@ -6,7 +6,7 @@ Each rule is a function that names some checkpoints, and a checkpoint stays if a
    Give `Policy` in format/records.py one too, and fill it in `Retention.policy`.
 2. Write a function like `_keep_every`, and add it to `_RULES` at the end of this file.
 3. Pass the user's option to `Retention.of`, in api/checkpointer.py and in cli/prune.py. Add it to
-   `_with_retention` in integrations/transformers.py, which protects the best checkpoint once any rule deletes.
+   `_add_retention` in integrations/_trainer/options.py, which protects the best checkpoint once any rule deletes.
 4. Raise `VERSION` in sidecar/protocol.py. A `Retention` is sent to the sidecar, and an older one would ignore the new
    field and delete what the rule keeps.
 
@@ -109,8 +109,10 @@ class Retention(Struct, frozen=True):
         return any(setting is not None for setting in astuple(self))
 
     def lacks_metric(self, heads: list[MetaHead]) -> bool:
-        """Whether `best` names a metric that none of these checkpoints has."""
-        return self.best is not None and all(self.best.score(head.metrics) is None for head in heads)
+        """Whether `best` names a metric that none of these checkpoints has. That matters only if any may be deleted."""
+        if self.best is None or self.every == 1:
+            return False
+        return all(self.best.score(head.metrics) is None for head in heads)
 
     def kept(self, heads: list[MetaHead]) -> set[Attempt]:
         """The checkpoints that stay. `heads` are those of all the run's checkpoints, oldest first.
