@@ -88,6 +88,23 @@ def end_step(checkpointer: Checkpointer, step: int, metrics: Mapping[str, Any], 
     return checkpointer._loop.end_step(step, metrics, carried=carried).pending is not None
 
 
+def on_any_rank(checkpointer: Checkpointer, call: str, is_true: bool) -> bool:
+    """Collective. Whether any rank says so. Unlike a framework's own collectives, it does not wait for a GPU."""
+    with checkpointer._lifetime.using() as job:
+        return any(job.ranks.gather(call, lambda: is_true, bool))
+
+
+def wait_until_stored(checkpointer: Checkpointer, step: int) -> bool:
+    """Collective. Waits for the save of `step`. Returns False if `max_unsaved` has made a warning of its failure."""
+    with checkpointer._lifetime.using() as job:
+
+        def is_stored() -> bool:
+            job.uploads.settle(training_at=step)
+            return job.uploads.saved_step() == step
+
+        return all(job.ranks.gather(f"waiting for the save of step {step}", is_stored, bool))
+
+
 def numeric_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a framework's metrics that are one number each."""
     return {name: value for name, value in metrics.items() if _is_number(value)}

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
-import os
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from streamckpt.api.checkpointer import Checkpointer
-from streamckpt.api.listing import checkpoints
-from streamckpt.api.loading import load
-from streamckpt.base.errors import CheckpointNotFoundError, MissingExtraError, UsageError, warn
+from streamckpt.base.errors import MissingExtraError, UsageError, warn
 from streamckpt.integrations._shared import (
     Bookkeeping,
     make_checkpointer,
     numeric_metrics,
+    on_any_rank,
     schedule_save,
     share_records,
+    wait_until_stored,
 )
 from streamckpt.job.backlog import warn_of_small_limit
 from streamckpt.job.schedule import Interval
@@ -31,7 +30,16 @@ try:
     import transformers
     from accelerate.utils import broadcast_object_list
     from transformers.trainer_callback import ExportableState
-    from transformers.trainer_utils import get_last_checkpoint, has_length
+    from transformers.trainer_utils import has_length
+
+    from streamckpt.integrations._trainer import notices, on_save, subclasses
+    from streamckpt.integrations._trainer.best import BestStep
+    from streamckpt.integrations._trainer.options import warn_of_hub_arguments, with_defaults
+    from streamckpt.integrations._trainer.output_dir import UrlAwareTrainer
+    from streamckpt.integrations._trainer.restoring import OPTIMIZATION_ENTRIES, restore_start
+    from streamckpt.integrations._trainer.start import Start, choose_start
+    from streamckpt.integrations._trainer.stock_folder import load_stock_weights
+    from streamckpt.integrations._trainer.stored_run import StoredRun
 except ImportError as error:
     raise MissingExtraError(f"{error}.", remedy="Install streamckpt's transformers extra.") from error
 
@@ -52,35 +60,38 @@ _SAVED_STATE_FIELDS = (
     "best_metric",
     "best_global_step",
 )
-# The options of the Checkpointer that also hold when the best model is loaded.
-_LOAD_OPTIONS = ("exclude", "layouts", "group", "storage_options", "timeout")
-# How many of the log's last records are searched for a step's metrics. Each evaluation set adds one.
-_RECENT_LOG_RECORDS = 8
 
 
-class Trainer(transformers.Trainer):
+class Trainer(UrlAwareTrainer):
     """transformers' `Trainer`, with its checkpoints written in the background by streamckpt. `train()` resumes.
 
     These `TrainingArguments` keep their meaning:
 
     - `save_strategy` and `save_steps` say when to save. The option `every` adds to that.
-    - `save_total_limit` is the default for `keep`. With retention, `metric_for_best_model` is that for `keep_best`.
+    - `save_total_limit` is the default for `keep`. `metric_for_best_model` says what `step="best"` means, and no limit
+      deletes that step.
     - `load_best_model_at_end` saves at each new best, and loads those weights at the end. If that step is not stored,
       as when its save failed under `max_unsaved`, it warns and loads the best one that is.
+    - `save_only_model` leaves the optimizer, the scheduler and the scaler out.
     - Unless `ignore_data_skip` is set, a resume skips to its place in the data.
 
     A checkpoint has the entries `model`, `optim`, `sched`, `scaler` if there is one, and `trainer`: the counters, the
-    log and the attributes of exportable callbacks. SIGTERM saves first. A run that `EarlyStoppingCallback` has ended
-    stays ended, if its last step was saved.
+    log and the attributes of exportable callbacks. The tokenizer or processor is attached. A PEFT model is saved with
+    `incremental=True`, so its frozen base is stored once. SIGTERM saves first. A run that `EarlyStoppingCallback` has
+    ended stays ended, if its last step was saved.
 
-    No `checkpoint-N` folders are made, so use `streamckpt.merge` or `save_model()` for one that `from_pretrained`
-    opens. Nothing is pushed to the hub at a save.
+    No `checkpoint-N` folders are kept, so use `streamckpt.merge` or `save_model()` for one that `from_pretrained`
+    opens. If a callback has an `on_save`, training waits for each commit before that is called. Nothing is pushed to
+    the hub at a save.
+
+    For `Seq2SeqTrainer` or one of TRL's trainers, derive from both, with this class first:
+    `class MyTrainer(Trainer, trl.SFTTrainer): pass`.
 
     Args:
-        *args: As for `transformers.Trainer`.
+        *args: As for `transformers.Trainer`, or for the other base class.
         run: The run: a folder, or a URL such as `s3://bucket/run`. By default it is `args.output_dir`.
         checkpoint_options: The options of a `Checkpointer`, such as `{"snapshot_every": 1}`.
-        **kwargs: As for `transformers.Trainer`.
+        **kwargs: As for `transformers.Trainer`, or for the other base class.
 
     Raises:
         MissingExtraError: The installed transformers lacks the private methods of version 5.27 that this class
@@ -103,21 +114,35 @@ class Trainer(transformers.Trainer):
             )
         super().__init__(*args, **kwargs)
         self._url = run or self.args.output_dir or ""
-        self._options = _with_retention(checkpoint_options or {}, self.args)
+        self._options = dict(checkpoint_options or {})
+        if self._url == self.args.output_dir:
+            self._output_storage_options = self._options.get("storage_options")
         self._open_while_training = contextlib.ExitStack()
-        self._epoch: TrainerPosition = {}
-        self._best_step_requested: int | None = None  # The last step whose save was requested for being the best.
+        self._epoch_position: TrainerPosition = {}
         self._resumed_epoch: TrainerPosition | None = None  # Set from a resume until training reaches that epoch.
-        # These two are set when training starts.
+        # All the rest is set when training starts.
+        self._stored_run: StoredRun
+        self._training_start: Start
         self._checkpointer: Checkpointer
+        self._saved_entries: dict[str, Any]  # The Checkpointer's state.
         self._resumed_random_states: randomness.GlobalStates
+        self._has_nothing_to_do: bool
+        self._run_origin: dict[str, Any]  # The model's name and the learning rate with which the run began.
+        self._given_settings: notices.OptimizerSettings | None  # The optimizer's, before anything is loaded into it.
+        self._best_step_requested: int | None  # The last step whose save was requested for being the best.
+        self._last_evaluation: tuple[int, dict[str, Any]] | None  # Its step and its metrics.
+        self._best_step: BestStep
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Resumes from the run's latest checkpoint if it has one, and trains.
 
+        A resume warns if it leaves nothing to train, or if it overrides the model or the optimizer's settings.
+
         Args:
-            resume_from_checkpoint: One of transformers' own `checkpoint-N` folders, or `True` for the last of them in
-                `args.output_dir`, if there is one. It counts only while the run is empty.
+            resume_from_checkpoint: Where to start instead. `False` starts afresh. A step's number, `"best"` or a step's
+                folder rolls back to it, and the folder may be another run's. Both warn of the checkpoints that they
+                abandon. One of transformers' own `checkpoint-N` folders, or `True` for the last of them in
+                `args.output_dir`, counts only while the run is empty.
             trial: Must be `None`, since all trials would share one run.
             *args: As for `transformers.Trainer.train`.
             **kwargs: As for `transformers.Trainer.train`.
@@ -127,7 +152,9 @@ class Trainer(transformers.Trainer):
 
         Raises:
             UsageError: There is a `trial`, or `auto_find_batch_size` is set, or a checkpoint option is invalid.
-            CheckpointError: The resume or a save has failed.
+            CheckpointNotFoundError: `resume_from_checkpoint` names no checkpoint.
+            StateMismatchError: The checkpoint does not fit the model or the optimizer.
+            CheckpointError: The resume or a save has failed in another way.
 
         Example:
             trainer.train(resume_from_checkpoint=True)  # Goes on from a job that transformers' own Trainer began.
@@ -136,34 +163,72 @@ class Trainer(transformers.Trainer):
             raise UsageError(
                 "Trials and auto_find_batch_size would share one run.", remedy="Use transformers.Trainer for them."
             )
-        if resume_from_checkpoint is True:
-            folder = self.args.output_dir or ""
-            resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
+        self._stored_run = StoredRun(self._url, self._options)
+        warn_of_hub_arguments(self.args, self._stored_run.url)
+        subclasses.warn_of_skipped_methods(self, subclasses.later_bases(self, Trainer))
+        self._training_start = choose_start(resume_from_checkpoint, self._stored_run, self.args.output_dir or "")
+        self._given_settings = None
+        self._best_step_requested = None
+        self._last_evaluation = None
         with self._open_while_training:
-            return super().train(resume_from_checkpoint, None, *args, **kwargs)
+            return super().train(self._training_start.stock_folder, None, *args, **kwargs)
 
     # These override private methods of transformers' Trainer.
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         """Enters the Checkpointer and resumes, once transformers has wrapped the model and made the optimizer."""
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
-        records = Bookkeeping(self._read_records)
-        checkpointer = make_checkpointer(self._url, self._checkpoint_state(records), self._options)
-        self._checkpointer = self._open_while_training.enter_context(checkpointer)
-        if self.args.save_strategy == "steps" and self._options.get("every") is None:
-            limit = Interval.of(self._options.get("max_unsaved"), "max_unsaved")
-            warn_of_small_limit(limit, Interval(steps=self.state.save_steps), "save_steps")
-        step = self._checkpointer.resume()
-        self._resumed_random_states = randomness.get_global()
-        records.start_reading()
-        saved = share_records(records.restored, _broadcast, self.args.device)
+        given_settings = self._given_settings or notices.read_settings(self.optimizer)
+        given_origin = {"model": notices.name_model(self.model), "learning_rate": self.args.learning_rate}
+        self._run_origin = given_origin
         self._resumed_epoch = None
+        records = Bookkeeping(self._read_records)
+        self._enter_checkpointer(records)
+        subclasses.write_model_card(self, subclasses.later_bases(self, Trainer))
+
+        start = self._training_start
+        step = restore_start(start, self._stored_run, self._checkpointer, self._saved_entries)
+        self._resumed_random_states = randomness.get_global()
+        saved = share_records(records.restored, _broadcast, self.args.device)
         if saved is not None:
             self._restore_records(saved, step, max_steps)
+            start = dataclasses.replace(start, stock_folder=None)  # A snapshot has gone before it.
+        self._best_step = BestStep(
+            self, self._stored_run, self._checkpointer, self._saved_entries, self._load_stock_folder
+        )
+        self._best_step.take_over(start)
+        records.start_reading()
+        if self.args.save_only_model:
+            for name in OPTIMIZATION_ENTRIES:
+                self._saved_entries.pop(name, None)
+
+        has_stopped_early = saved is not None and self._has_stopped_early()
+        self._has_nothing_to_do = has_stopped_early or 0 < max_steps <= self.state.global_step
+        if self._has_nothing_to_do:
+            notices.tell_of_nothing_to_do(self.state.global_step, has_stopped_early=has_stopped_early)
+        changes = notices.overridden_settings(given_settings, notices.read_settings(self.optimizer))
+        changes |= notices.overridden_origin(given_origin, self._run_origin, given_settings)
+        notices.tell_of_overrides(self.state.global_step, changes)
         return prepared
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Loads the weights of one of transformers' own folders, whatever keys they have there."""
+        if model is None and not subclasses.has_own_format(subclasses.later_bases(self, Trainer)):
+            unwrapped = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            load_stock_weights(unwrapped, resume_from_checkpoint)
+        else:  # FSDP's files have the model's own keys.
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Notes the settings that one of transformers' own folders is about to replace."""
+        self._given_settings = notices.read_settings(self.optimizer)
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _run_epoch(self, **arguments: Any) -> None:  # type: ignore[override]
         """Runs one epoch. After a resume, it passes over the epochs that were done, and skips into the saved one."""
+        if self._has_nothing_to_do:
+            self.control.should_training_stop = True
+            return
         if self._resumed_epoch is not None:
             resumed_arguments = self._resume_epoch(self._resumed_epoch, arguments)
             if resumed_arguments is None:
@@ -175,7 +240,7 @@ class Trainer(transformers.Trainer):
         steps_skipped = 0
         if number == arguments["epochs_trained"]:
             steps_skipped = arguments["steps_trained_in_current_epoch"] // self.args.gradient_accumulation_steps
-        self._epoch = TrainerPosition(
+        self._epoch_position = TrainerPosition(
             number=number,
             length=length,
             first_step=self.state.global_step - steps_skipped,
@@ -184,8 +249,8 @@ class Trainer(transformers.Trainer):
         super()._run_epoch(**arguments)
         if not self.control.should_training_stop or self._has_run_all_steps_of_epoch():
             # The epoch is over, so a save from here on resumes at the start of the next.
-            self._epoch["number"] = number + 1
-            self._epoch["first_step"] = self.state.global_step
+            self._epoch_position["number"] = number + 1
+            self._epoch_position["first_step"] = self.state.global_step
         self._end_step()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -208,64 +273,47 @@ class Trainer(transformers.Trainer):
 
         `_run_epoch` ends the last step. Its save must follow the epoch's evaluation, which draws random numbers.
         """
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+        with on_save.held_back(self.callback_handler):
+            super()._maybe_log_save_evaluate(*args, **kwargs)
         is_stopping = self.control.should_training_stop or self.control.should_epoch_stop
         if not self._has_run_all_steps_of_epoch() and not is_stopping:
             self._end_step()
 
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        """Notes an evaluation's metrics. A subclass or a callback may have added to them since they were logged."""
+        self._last_evaluation = (self.state.global_step, numeric_metrics(metrics))
+        return super()._determine_best_metric(metrics=metrics, trial=trial)
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """Waits for the last save, and loads the best weights if the arguments ask for that."""
+        """Waits for the last save, and looks up the best step, which transformers then has `_load_best_model` load."""
         self._checkpointer.wait()
-        best_step = self.state.best_global_step
-        if self.args.load_best_model_at_end and best_step is not None:
-            self.accelerator.wait_for_everyone()
-            try:
-                self._load_weights(best_step)
-            except CheckpointNotFoundError:
-                self._load_best_stored(lost_step=best_step)
-        return super()._finalize_training(*args, **kwargs)
+        self._best_step.choose()
+        limit = self.args.save_total_limit
+        self.args.save_total_limit = None  # With 1, transformers would delete every `checkpoint-N` folder.
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
 
-    # Loading the best model.
-
-    def _load_weights(self, step: int) -> None:
-        options = {name: self._options[name] for name in _LOAD_OPTIONS if name in self._options}
-        load(self._url, {"model": self.model_wrapped}, step, only="model", **options)
-
-    def _load_best_stored(self, lost_step: int) -> None:
-        """Loads the best step that has a checkpoint, and makes the trainer's state name that as the best."""
-        best = _broadcast(self._find_best_stored() if self.args.process_index == 0 else None)
-        lost = f"Step {lost_step} was the best, but it is not stored: its save has failed, or it was deleted."
-        if best is None:
-            warn(f"{lost} No other step that was evaluated is stored either, so the model keeps its last weights.")
-            self.state.best_global_step = None
-            self.state.best_metric = None
-            return
-        step, value = best
-        warn(f"{lost} Step {step} is loaded instead, which is the best that is stored.")
-        self._load_weights(step)
-        self.state.best_global_step = step
-        self.state.best_metric = value
-
-    def _find_best_stored(self) -> tuple[int, float] | None:
-        """The step and the metric of the best evaluation that has a checkpoint. Among equals, the earlier one wins."""
-        metric = _best_metric_name(self.args)
-        listed = checkpoints(self._url, storage_options=self._options.get("storage_options"))
-        stored = {checkpoint.step: checkpoint.metrics.get(metric) for checkpoint in listed}
-        # Only the log tells which checkpoints are this training's. Others may be from a branch that was rolled back.
-        evaluated = [(int(record["step"]), record[metric]) for record in self.state.log_history if metric in record]
-        candidates = [(step, value) for step, value in evaluated if stored.get(step) == value and not math.isnan(value)]
-        choose = max if self.args.greater_is_better else min
-        return choose(candidates, key=lambda candidate: candidate[1], default=None)
+    def _load_best_model(self) -> None:
+        self._best_step.load()
 
     # Saving.
 
-    def _checkpoint_state(self, records: Bookkeeping) -> dict[str, Any]:
-        state: dict[str, Any] = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
+    def _enter_checkpointer(self, records: Bookkeeping) -> None:
+        self._saved_entries = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
         if self.accelerator.scaler:
-            state["scaler"] = self.accelerator.scaler
+            self._saved_entries["scaler"] = self.accelerator.scaler
         if self.args.process_index == 0:  # The log differs between ranks, so only one of them saves it.
-            state["trainer"] = records
-        return state
+            self._saved_entries["trainer"] = records
+        options = with_defaults(self._options, self)
+        if self._training_start.leaves_run or self._training_start.stock_folder is not None:
+            options["overwrite"] = True
+        checkpointer = make_checkpointer(self._url, self._saved_entries, options)
+        self._checkpointer = self._open_while_training.enter_context(checkpointer)
+        if self.args.save_strategy == "steps" and options.get("every") is None:
+            limit = Interval.of(options.get("max_unsaved"), "max_unsaved")
+            warn_of_small_limit(limit, Interval(steps=self.state.save_steps), "save_steps")
 
     def _exportable_callbacks(self) -> list[Any]:
         return [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
@@ -278,11 +326,13 @@ class Trainer(transformers.Trainer):
                 {"type": type(callback).__name__, "attributes": callback.state().get("attributes", {})}
                 for callback in self._exportable_callbacks()
             ],
-            "epoch": self._epoch,
+            "epoch": self._epoch_position,
+            "origin": self._run_origin,
+            "attributes": subclasses.read_attributes(self),
         }
 
     def _has_run_all_steps_of_epoch(self) -> bool:
-        return self.state.global_step - self._epoch["first_step"] >= self._epoch["length"]
+        return self.state.global_step - self._epoch_position["first_step"] >= self._epoch_position["length"]
 
     def _end_step(self) -> None:
         """Saves if that is due or was asked for, or if this step is a new best that will be loaded at the end."""
@@ -292,18 +342,36 @@ class Trainer(transformers.Trainer):
         if is_best and self.args.load_best_model_at_end and self._best_step_requested != step:
             self._best_step_requested = step
             self._checkpointer.request_save()
-        self._checkpointer.maybe_save(step, metrics)
+        if self._checkpointer.maybe_save(step, metrics) is None:
+            return
+        if is_best:
+            self._best_step.name(self._stored_run.url_of(step))
+        has_listener = on_any_rank(self._checkpointer, f"on_save of step {step}", on_save.has_listener(self))
+        if has_listener and wait_until_stored(self._checkpointer, step):
+            on_save.announce(self)
 
     def _metrics_of_step(self, step: int) -> dict[str, Any]:
-        """The numbers that were logged at this step."""
+        """The numbers that were logged or evaluated at this step."""
+        records = itertools.takewhile(lambda record: record.get("step") == step, reversed(self.state.log_history))
         metrics: dict[str, Any] = {}
-        for record in self.state.log_history[-_RECENT_LOG_RECORDS:]:
-            if record.get("step") == step:
-                metrics |= numeric_metrics(record)
+        for record in records:
+            metrics = numeric_metrics(record) | metrics
+        if self._last_evaluation is not None and self._last_evaluation[0] == step:
+            metrics |= self._last_evaluation[1]
         metrics.pop("step", None)
         return metrics
 
     # Resuming.
+
+    def _load_stock_folder(self, folder: str) -> None:
+        """Loads the weights of one of transformers' own folders into the model, which is wrapped by now."""
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            self._load_from_checkpoint(folder)
+            return
+        named = self.state.best_model_checkpoint
+        self.state.best_model_checkpoint = folder
+        super()._load_best_model()
+        self.state.best_model_checkpoint = named
 
     def _restore_records(self, saved: dict[str, Any], step: int, max_steps: int) -> None:
         """Applies the records that `_read_records` returned."""
@@ -314,12 +382,14 @@ class Trainer(transformers.Trainer):
             if saved_callback["type"] == type(callback).__name__:
                 vars(callback).update(saved_callback["attributes"])
         self._resumed_epoch = saved["epoch"]
+        self._run_origin = saved.get("origin", self._run_origin)  # The first release stored neither of these two.
+        subclasses.restore_attributes(self, saved.get("attributes", {}))
 
     def _resume_epoch(self, saved: TrainerPosition, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """Sets the random states for going on in the epoch that `_run_epoch` was called for with `arguments`.
 
         Returns the further arguments that make transformers skip the used batches. Returns None if this epoch must not
-        run, because it was done before the save or because training had ended.
+        run, because it was done before the save.
         """
         length = arguments["num_update_steps_per_epoch"]
         length_has_changed = saved["length"] != length and has_length(arguments["train_dataloader"])
@@ -328,8 +398,6 @@ class Trainer(transformers.Trainer):
         else:
             number = saved["number"]
             steps_done = self.state.global_step - saved["first_step"]
-        if self.state.global_step >= self.state.max_steps or self._has_stopped_early():
-            self.control.should_training_stop = True
         if arguments["epoch"] < number or self.control.should_training_stop:
             return None
         if length_has_changed:
@@ -354,22 +422,6 @@ class Trainer(transformers.Trainer):
                 if without_gain > 0 and without_gain >= callback.early_stopping_patience:
                     return True
         return False
-
-
-def _with_retention(options: Mapping[str, Any], args: transformers.TrainingArguments) -> dict[str, Any]:
-    """The options of the Checkpointer, with defaults for `keep` and `keep_best` from the training arguments."""
-    options = dict(options)
-    options.setdefault("keep", args.save_total_limit or None)
-    has_retention = options["keep"] or options.get("keep_every")
-    if has_retention and args.metric_for_best_model:
-        options.setdefault("keep_best", (_best_metric_name(args), "max" if args.greater_is_better else "min"))
-    return options
-
-
-def _best_metric_name(args: transformers.TrainingArguments) -> str:
-    """The name under which `metric_for_best_model` is logged."""
-    metric = args.metric_for_best_model or "loss"
-    return metric if metric.startswith("eval_") else f"eval_{metric}"
 
 
 def _broadcast(value: Any) -> Any:

@@ -85,7 +85,7 @@ def _trains(folder, ours, seed, signal_at=None, more=None, adapter=False, kind=N
         callbacks=callbacks,
         **options,
     )
-    trainer.train(kind == "from theirs")
+    trainer.train(True if kind == "from theirs" else None)
     losses = [(each["step"], each.get("loss"), each.get("eval_loss")) for each in trainer.state.log_history[:-1]]
     return dict(model.state_dict()), trainer.optimizer.state_dict(), losses, trainer.state.best_global_step
 

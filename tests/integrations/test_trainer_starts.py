@@ -1,0 +1,294 @@
+"""Where the Trainer starts: afresh, at an earlier step, in another run, or in a folder of transformers' own."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import streamckpt
+from streamckpt.integrations.transformers import Trainer
+from tests.integrations.trainers import (
+    EARLY_BEST,
+    Crash,
+    CrashesAt,
+    Stock,
+    notices,
+    tiny,
+    train,
+    weights,
+)
+from tests.support.compare import assert_same, assert_same_items
+from tests.support.ranks import passes_on_ranks
+from tests.support.runs import steps
+
+LOADS_BEST = EARLY_BEST | {"load_best_model_at_end": True}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The weights with which transformers' own Trainer ends."""
+    return weights(train(Stock, tmp_path_factory.mktemp("unbroken"), save_strategy="no"))
+
+
+def stored_weights(run, step=None):
+    return dict(streamckpt.load(run, step=step).state["model"])
+
+
+def test_a_fresh_start_trains_the_new_model_and_names_what_it_abandons(run, tmp_path):
+    with notices() as told:
+        train(Trainer, run, resume=False)
+    assert told == []
+    with notices() as told:
+        fresh = train(Trainer, run, tiny(seed=7), resume=False, max_steps=4)
+    assert_same(weights(fresh), weights(train(Stock, tmp_path / "stock", tiny(seed=7), max_steps=4)))
+    assert len(told) == 1 and "abandons steps 2, 4, 6, 8" in told[0]
+    assert steps(run) == [6, 8, 2, 4]
+    goes_on = train(Trainer, run, tiny(seed=1), max_steps=6)
+    assert_same(weights(goes_on), weights(train(Stock, tmp_path / "stock", tiny(seed=7), max_steps=6)))
+
+
+def test_a_fresh_start_that_ends_before_its_first_save_has_cost_nothing(run, unbroken):
+    train(Trainer, run, save_total_limit=1)
+    with notices(), pytest.raises(Crash):
+        train(Trainer, run, tiny(seed=7), resume=False, given={"callbacks": [CrashesAt(1)]}, save_total_limit=1)
+    assert_same_items(stored_weights(run), unbroken)
+
+
+@pytest.mark.parametrize("how", ["number", "best", "path", "text", "copy"])
+def test_a_roll_back_equals_that_of_transformers_own(run, tmp_path, how):
+    for kind, folder in ((Trainer, run), (Stock, tmp_path / "stock")):
+        train(kind, folder, **EARLY_BEST)
+    step_folder = run / "step-00000002"
+    shutil.copytree(step_folder, tmp_path / "copy")
+    wish = {
+        "number": 2,
+        "best": "best",
+        "path": step_folder,
+        "text": f"file://{step_folder}/",
+        "copy": tmp_path / "copy",
+    }
+    later = EARLY_BEST | {"max_steps": 5, "max_grad_norm": 0.01}
+    with notices() as told:
+        ours = train(Trainer, run, tiny(seed=1), wish[how], **later)
+    stock = train(Stock, tmp_path / "stock", tiny(seed=1), str(tmp_path / "stock/checkpoint-2"), **later)
+    assert_same(weights(ours), weights(stock))
+    assert len(told) == 1 and "roll-back to step 2 abandons steps 4, 6, 8" in told[0]
+    assert steps(run) == [2, 6, 8, 4, 5]
+
+
+@pytest.mark.parametrize("wish", [3, "step-00000003", "checkpoint-2"])
+def test_a_start_that_does_not_exist_is_refused(run, wish):
+    train(Trainer, run, max_steps=2)
+    with pytest.raises(streamckpt.CheckpointNotFoundError, match="It has: 2|Pass a step's number"):
+        train(Trainer, run, resume=wish if wish == 3 else run / wish)
+    assert steps(run) == [2]
+
+
+def test_a_step_of_another_run_goes_on_exactly_and_brings_its_best_along(run, tmp_path):
+    other = tmp_path / "other"
+    train(Trainer, other, **EARLY_BEST)
+    ours = train(Trainer, run, tiny(seed=1), other / "step-00000004", **LOADS_BEST)
+    assert steps(other) == [2, 4, 6, 8] and steps(run) == [2, 6, 8]
+    assert_same(stored_weights(run), stored_weights(other))
+    assert_same_items(weights(ours), stored_weights(other, 2))
+    assert_same(stored_weights(run, "best"), stored_weights(other, 2))
+    with notices() as told:
+        again = train(Trainer, run, tiny(seed=1), other / "step-00000004", **EARLY_BEST)
+    assert "another run, which abandons steps 6, 8" in told[0]
+    assert_same_items(weights(again), stored_weights(other))
+
+
+def test_a_resume_says_that_nothing_is_left_and_what_it_overrides(run, tmp_path):
+    for seed, name in enumerate(["first", "second"]):
+        tiny(seed=seed).save_pretrained(tmp_path / name)
+
+    def cell(name, **settings):
+        with notices() as told:
+            train(Trainer, run, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name), **settings)
+        return told
+
+    assert cell("first", max_steps=2) == cell("first", max_steps=4) == []
+    nothing, overrides = cell("second", max_steps=4, learning_rate=0.5, weight_decay=0.1)
+    assert "No step is trained" in nothing and "step 4" in nothing
+    assert "learning_rate is 0.01, not 0.5" in overrides and "weight_decay is 0.0, not 0.1" in overrides
+    assert f"model is '{tmp_path}/first', not '{tmp_path}/second'" in overrides
+    for total in (6, 8):  # The saves in between do not make the overridden settings the run's.
+        [overrides] = cell("second", max_steps=total, learning_rate=0.5)
+        assert "not 0.5" in overrides and "/second" in overrides
+
+
+def test_save_only_model_stores_no_optimizer_and_resumes_as_transformers_does(run, tmp_path):
+    results = []
+    for kind, folder in ((Trainer, run), (Stock, tmp_path / "stock")):
+        train(kind, folder, tiny(attention_dropout=0.0), max_steps=4, save_only_model=True)
+        with notices() as told:
+            results.append(weights(train(kind, folder, tiny(seed=1, attention_dropout=0.0), True)))
+        assert kind is Stock or "the optimizer and the scheduler start anew" in told[0]
+    assert_same(*results)
+    assert list(streamckpt.load(run, step=4).state) == ["model", "trainer"]
+    assert "optim" in streamckpt.load(run).state
+
+
+def test_a_stored_optimizer_is_never_dropped(run, unbroken):
+    train(Trainer, run, max_steps=4)
+    model = tiny()
+    head_only = torch.optim.AdamW(model.lm_head.parameters())
+    with pytest.raises(streamckpt.StateMismatchError, match="optim"):
+        train(Trainer, run, model, given={"optimizers": (head_only, None)})
+    assert_same(weights(train(Trainer, run, tiny(seed=1), save_only_model=True)), unbroken)
+
+
+# Taking over from transformers' own folders.
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(32, 32)
+
+    def forward(self, input_ids, labels):
+        return {"loss": torch.nn.functional.cross_entropy(self.table(input_ids).flatten(0, 1), labels.flatten())}
+
+
+def seeded(make, seed):
+    torch.manual_seed(seed)
+    return make()
+
+
+def legacy_bert(seed, folder):
+    """A model that is loaded from a file with `gamma` and `beta`, and so saves itself with those keys."""
+    config = transformers.BertConfig(
+        vocab_size=32, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
+    seeded(lambda: transformers.BertForMaskedLM(config), seed).save_pretrained(folder)
+    saved = load_file(folder / "model.safetensors")
+    old = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): saved[key] for key in saved}
+    save_file({key: value.clone() for key, value in old.items()}, folder / "model.safetensors", {"format": "pt"})
+    return transformers.BertForMaskedLM.from_pretrained(folder)
+
+
+def sharded(model):
+    save = model.save_pretrained
+    model.save_pretrained = lambda *args, **kwargs: save(*args, **kwargs, max_shard_size="2KB")
+    return model
+
+
+def lora(**options):
+    return peft.LoraConfig(r=2, target_modules=["q_proj"], **options)
+
+
+def with_added_adapter(seed):
+    model = tiny()
+    seeded(lambda: model.add_adapter(lora(modules_to_save=["norm"]), "mine"), seed)
+    return model
+
+
+def wrapped(config, seed, name="default", family="Llama"):
+    base = tiny(family)
+    return seeded(lambda: peft.get_peft_model(base, config, name), seed)
+
+
+EXPERTS = {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2}
+MODELS = {
+    "qwen3 experts": lambda seed, _: tiny("Qwen3Moe", seed, **EXPERTS),
+    "sharded mixtral": lambda seed, _: sharded(tiny("Mixtral", seed, num_local_experts=4)),
+    "tied": lambda seed, _: tiny("Llama", seed, tie_word_embeddings=True),
+    "renamed head": lambda seed, _: tiny("GPTNeoX", seed),
+    "legacy keys": legacy_bert,
+    "plain module": lambda seed, _: seeded(Plain, seed),
+    "lora": lambda seed, _: wrapped(lora(modules_to_save=["norm"]), seed),
+    "named lora with tokens": lambda seed, _: wrapped(lora(trainable_token_indices=[4, 5]), seed, "mine"),
+    "lora on experts": lambda seed, _: wrapped(lora(target_parameters=["experts.down_proj"]), seed, family="Mixtral"),
+    "prompt": lambda seed, _: wrapped(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), seed),
+    "add_adapter": lambda seed, _: with_added_adapter(seed),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_take_over_equals_an_unbroken_run_whatever_keys_the_folder_has(run, tmp_path, name):
+    expected = weights(train(Stock, run, MODELS[name](0, tmp_path / "a"), max_steps=4))
+    shutil.rmtree(run / "checkpoint-4")
+    model = MODELS[name](1, tmp_path / "b")
+    parameters = list(model.parameters())
+    with notices() as told:
+        trainer = train(Trainer, run, model, True, max_steps=4)
+    assert_same(weights(trainer), expected)
+    assert told == [] and steps(run) == [4]
+    assert all(before is after for before, after in zip(parameters, model.parameters(), strict=True))
+
+
+def test_a_take_over_says_that_peft_has_not_saved_a_prompts_encoder(run):
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+    train(Stock, run, wrapped(config, 0), max_steps=2)
+    with notices() as told:
+        train(Trainer, run, wrapped(config, 1), True, max_steps=3)
+    assert len(told) == 1 and "not its encoder" in told[0]
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 2}, {"intermediate_size": 8}], ids=str)
+def test_a_folder_of_another_model_is_refused(run, other):
+    train(Stock, run, max_steps=2)
+    with pytest.raises(streamckpt.StateMismatchError, match="checkpoint-2 has no weights of the right shape for model"):
+        train(Trainer, run, tiny(**other), True)
+
+
+def test_a_folder_counts_only_while_the_run_is_empty(run, unbroken):
+    train(Stock, run, max_steps=2)
+    with notices() as told:
+        assert train(Trainer, run, tiny(seed=1), True, max_steps=2, learning_rate=0.5).state.global_step == 2
+    assert "No step is trained" in told[0] and "learning_rate is 0.01, not 0.5" in told[1]
+    train(Trainer, run, tiny(seed=1), run / "checkpoint-2", max_steps=4)
+    with notices() as told:
+        trainer = train(Trainer, run, tiny(seed=2), run / "checkpoint-2")
+    assert len(told) == 1 and "checkpoint-2 is not used" in told[0]
+    assert_same(weights(trainer), unbroken)
+
+
+def _switches(folder, crashes_at):
+    """Returns what transformers' own Trainer ends with, and what ours does after taking over from it."""
+    settings = LOADS_BEST | {"save_total_limit": 1, "per_device_train_batch_size": 1}
+    expected = train(
+        Stock, folder / "stock", tiny("Qwen3Moe", **EXPERTS), **EARLY_BEST | {"per_device_train_batch_size": 1}
+    )
+    run = folder / "run"
+    with pytest.raises(Crash):
+        train(Stock, run, tiny("Qwen3Moe", **EXPERTS), given={"callbacks": [CrashesAt(4)]}, **settings)
+    expected.accelerator.wait_for_everyone()
+    for step in crashes_at:
+        with pytest.raises(Crash):
+            train(Trainer, run, tiny("Qwen3Moe", 1, **EXPERTS), True, {"callbacks": [CrashesAt(step)]}, **settings)
+    trainer = train(Trainer, run, tiny("Qwen3Moe", 2, **EXPERTS), True, **settings)
+    return weights(expected), weights(trainer), trainer.state.best_model_checkpoint
+
+
+@pytest.mark.parametrize(("size", "crashes_at"), [(0, []), (2, [5, 7])])
+def test_the_best_step_from_before_the_switch_is_loaded_and_exported(tmp_path, run, size, crashes_at):
+    last, loaded, named = passes_on_ranks(size, _switches, tmp_path, crashes_at)[0]
+    best = weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock/checkpoint-2"))
+    assert_same(loaded, best)
+    assert_same_items(stored_weights(run), last)
+    assert_same_items(stored_weights(named), best)
+    streamckpt.merge(run, tmp_path / "out", step="best")
+    assert_same(weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), best)
+    assert steps(run) == [2, 8] and (run / "checkpoint-4").is_dir()
+
+
+def test_adopted_weights_are_never_resumed(run):
+    train(Stock, run, max_steps=4, **EARLY_BEST)
+    with pytest.raises(Crash):
+        train(Trainer, run, resume=True, given={"callbacks": [CrashesAt(5)]}, **EARLY_BEST)
+    for wish in (None, "best"):
+        with pytest.raises(streamckpt.UsageError, match="Step 2 of the run holds only weights"):
+            train(Trainer, run, resume=wish, **EARLY_BEST)
+
+
+def test_a_best_folder_that_the_run_lacks_is_still_loaded(run):
+    train(Stock, run, max_steps=4, **EARLY_BEST)
+    train(Trainer, run, resume=True, max_steps=6, **EARLY_BEST)
+    shutil.rmtree(run / "step-00000002")  # As in a run that the first release took over.
+    trainer = train(Trainer, run, **LOADS_BEST)
+    assert trainer.state.best_model_checkpoint == str(run / "checkpoint-2")
+    assert_same(weights(trainer), weights(transformers.AutoModelForCausalLM.from_pretrained(run / "checkpoint-2")))
