@@ -85,7 +85,7 @@ gpu-wheels:
 
 # DeepSpeed's build must see the torch that is there. Megatron's own requirements would bring CUDA packages.
 .venv/integrations-ready: .venv/dev-ready
-	$(BIN)/pip install -q wheel ninja setuptools trl==1.21.0 diffusers==0.44.0
+	$(BIN)/pip install -q wheel ninja setuptools trl==1.21.0 diffusers==0.44.0 scikit-learn schedulefree
 	PATH="$(CURDIR)/$(BIN):$$PATH" DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation deepspeed==0.20.3
 	$(BIN)/pip install -q --no-deps megatron-core==0.16.1
 	touch $@

@@ -1,4 +1,8 @@
-"""The memory that `merge` needs for 4 GiB, with one tensor of 1 GiB that 2 ranks sharded along dimension 1."""
+"""The memory that `merge` needs.
+
+It merges 4 GiB, with one tensor of 1 GiB that 2 ranks sharded along dimension 1. For "huggingface" it merges a model
+with 3 GiB of experts in two tensors, which the hub's files have one by one.
+"""
 
 import os
 import shutil
@@ -9,6 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors import safe_open
 
 import streamckpt
@@ -43,20 +49,45 @@ def merge(folder, format, dtype):
 def read(folder, format, name):
     if format == "streamckpt":
         return streamckpt.load(folder / "out", only=f"model.{name}").state["model"][name]
+    if format == "dcp":
+        state = {"model": {name: torch.empty(SHAPES[name])}}
+        dcp.load(state, checkpoint_id=folder / "out", no_dist=True)
+        return state["model"][name]
     with safe_open(folder / "out/model.safetensors", "pt") as file:
         return file.get_tensor(name)
 
 
+def measure(folder, format, dtype):
+    """Returns whether the limit is missed."""
+    peak, seconds = in_new_process(merge, folder, format, dtype)
+    print(f"{format}, dtype={dtype}: {peak / 1e6:.0f} MB above the interpreter, {seconds:.1f} s", flush=True)
+    return peak > LIMIT
+
+
+def measure_experts(folder):
+    sizes = {"vocab_size": 8, "hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    streamckpt.save(folder / "run", {"model": model})
+    missed = measure(folder, "huggingface", None)
+    loaded = type(model).from_pretrained(folder / "out").state_dict()
+    assert all(torch.equal(loaded[key], weight) for key, weight in model.state_dict().items())
+    return missed
+
+
 def main():
-    missed = False
+    with tempfile.TemporaryDirectory() as name:
+        missed = measure_experts(Path(name))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         torch.multiprocessing.spawn(save, (folder,), nprocs=2)
-        for format, dtype in [("safetensors", None), ("safetensors", torch.bfloat16), ("streamckpt", None)]:
-            peak, seconds = in_new_process(merge, folder, format, dtype)
+        for format, dtype in [
+            ("safetensors", None),
+            ("safetensors", torch.bfloat16),
+            ("streamckpt", None),
+            ("dcp", None),
+        ]:
+            missed |= measure(folder, format, dtype)
             assert all(torch.equal(read(folder, format, name), tensor(name).to(dtype)) for name in SHAPES)
-            print(f"{format}, dtype={dtype}: {peak / 1e6:.0f} MB above the interpreter, {seconds:.1f} s", flush=True)
-            missed |= peak > LIMIT
             shutil.rmtree(folder / "out")
     sys.exit(missed)
 

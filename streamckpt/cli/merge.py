@@ -29,18 +29,18 @@ def merge(
     only: OnlyOption = None,
     rename: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="A prefix to change. Repeatable.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Cast floating tensors, as to bfloat16.")] = None,
-    format: Annotated[str, typer.Option(help="safetensors, torch or streamckpt.")] = "safetensors",
-    max_shard_size: Annotated[str, typer.Option(help="The largest safetensors file.")] = "5GB",
+    format: Annotated[str, typer.Option(help="safetensors, huggingface, torch, dcp or streamckpt.")] = "safetensors",
+    max_shard_size: Annotated[str, typer.Option(help="The largest file of weights.")] = "5GB",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")] = False,
     storage_pairs: StoragePairs = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a whole model from a sharded checkpoint."""
     new_prefixes = _parse_renames(rename or [])
-    from streamckpt.api.merging import Format, run_merge  # This imports torch.
+    from streamckpt.api.merging import Format, name_code, run_merge  # This imports torch.
 
     with progress_bar("Merging") as progress:
-        run_merge(
+        code_files = run_merge(
             url,
             out,
             parse_step(step),
@@ -55,9 +55,12 @@ def merge(
         )
 
     shown_out = redact(out)
-    result = {"url": shown_out, "bytes": progress.total_bytes}
-    line = f"Merged {name_size(progress.total_bytes)} into {shown_out}"
-    print_result(result, [line], as_json=as_json)
+    result: dict[str, object] = {"url": shown_out, "bytes": progress.total_bytes}
+    lines = [f"Merged {name_size(progress.total_bytes)} into {shown_out}"]
+    if code_files:
+        result["code"] = code_files
+        lines.append(name_code(code_files))
+    print_result(result, lines, as_json=as_json)
 
 
 def _parse_renames(pairs: list[str]) -> dict[str, str]:

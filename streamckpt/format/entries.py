@@ -77,10 +77,12 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     float32_beside_bfloat16: tuple[str, ...] = ()  # Likewise.
     hub_layout: HubLayout | None = None  # None if it is not known.
     # These are set for a model with PEFT adapters. The first three are about the active one.
-    adapter_name: str = "default"
+    adapter_name: str | None = None  # None in format 1, whose keys leave out the embeddings.
     adapter_config: str | None = None  # The text of its adapter_config.json.
     adapter_keys: KeyPairs = ()  # The (key, key in the adapter's file) pairs.
     other_adapters: tuple[PeftAdapter, ...] = ()
+    # The (key, key in the base model) pairs, if its vocabulary was resized. The original base then no longer fits.
+    resized_base_keys: KeyPairs = ()
 
 
 class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):

@@ -13,6 +13,7 @@ from streamckpt.format.boxes import Shape
 KeyPairs = tuple[tuple[str, str], ...]
 _NonNegative = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 
+DEFAULT_ADAPTER = "default"  # PEFT's name for an adapter that was given none.
 SERIES_NUMBER = "*"  # The component of a series' key that stands for the number.
 # In `PeftAdapter.keys`, this starts the name of a weight that is not written, but from which the prompt is computed.
 PROMPT_ENCODER = "prompt_encoder."

@@ -217,7 +217,7 @@ class Storage(ABC):
         return may_be_transient(error)
 
     async def move(self, key: str, new_key: str) -> None:
-        """Gives a file another name in a folder that exists. This default, for a store with no rename, copies it."""
+        """Gives a file another name. This default, for a store with no rename, copies it."""
 
         async def blocks() -> AsyncGenerator[Block, None]:
             start = 0

@@ -144,6 +144,7 @@ class LocalStorage(Storage):
 
     async def move(self, key: str, new_key: str) -> None:
         def rename() -> None:
+            os.makedirs(os.path.dirname(self.url_of(new_key)), exist_ok=True)
             _publish(self.url_of(key), self.url_of(new_key), exclusive=False)
 
         await self._request("write", new_key, lambda: asyncio.to_thread(rename))

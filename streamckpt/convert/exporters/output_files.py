@@ -6,6 +6,7 @@ No file of the earlier export is touched until all new ones are whole. Until the
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from collections.abc import Callable, Iterable
 
 from streamckpt.base.errors import CheckpointError, CheckpointNotFoundError, StorageError
@@ -32,12 +33,12 @@ async def write_file(out: Storage, name: str, content: BlockSource, *, overwrite
 
 async def write_files(out: Storage, files: OutputFiles, find_earlier: FindEarlier, *, overwrite: bool) -> None:
     """Writes an export, and removes the files of an earlier one. Without `overwrite`, any such file is an error."""
-    present = await out.list()
+    present = await list_present(out, files)
     earlier = find_earlier(present)
     if not overwrite:
         refuse_if_any(out, earlier)
     if _STAGING_FOLDER in present:
-        await _remove_leftovers(out, find_earlier)
+        await _remove_leftovers(out, files, find_earlier)
     if not earlier:
         await _write_all_or_none(out, files)
         return
@@ -54,13 +55,21 @@ async def write_files(out: Storage, files: OutputFiles, find_earlier: FindEarlie
     await _swap(out, earlier, files)
 
 
+async def list_present(out: Storage, new_names: Iterable[str], prefix: str = "") -> list[str]:
+    """The names in a folder, and in those of its subfolders in which any of `new_names` would lie."""
+    present = await out.list(prefix.rstrip("/"))
+    for folder in sorted({posixpath.dirname(name) for name in new_names} - {""}):
+        present += [f"{folder}/{name}" for name in await out.list(prefix + folder)]
+    return present
+
+
 def _staged(name: str) -> str:
     return f"{_STAGING_FOLDER}/{name}"
 
 
-async def _remove_leftovers(out: Storage, find_earlier: FindEarlier) -> None:
+async def _remove_leftovers(out: Storage, files: OutputFiles, find_earlier: FindEarlier) -> None:
     """Deletes what a killed merge to this output has staged. A merge to another file of the folder keeps its own."""
-    for name in await out.list(_STAGING_FOLDER):
+    for name in await list_present(out, files, _staged("")):
         if find_earlier([final_name(name)]):
             await out.delete(_staged(name))
 

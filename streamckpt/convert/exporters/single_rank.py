@@ -8,6 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from streamckpt.base.errors import warn
+from streamckpt.convert.exporters.joined_module import joined_module
 from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.engine.read.whole_tensors import WholeTensor
 from streamckpt.engine.write.plan import SavePlan, make_plan
@@ -104,7 +105,7 @@ class _JoinedEntries:
         children = node.children
         has_selected_parameters = False
         if copy is not None:
-            self.entries[path] = replace(copy.entry, path=path, ranks=0)
+            self.entries[path] = replace(joined_module(self._saved, node) or copy.entry, path=path, ranks=0)
             if isinstance(copy.entry, Optimizer):
                 has_selected_parameters = self._add_parameter_groups(path, node)
                 children = {key: child for key, child in children.items() if key not in (STATE, GROUPS)}
@@ -139,8 +140,8 @@ class _JoinedEntries:
         if not selected_keys and not self._source.options.selects(path):
             del self.entries[path]
             return False
-        # It is made only to ask what dtype the parameter has in the output.
-        parameter = Tensor(path=(), dtype=slot.dtype, shape=slot.shape, scope="replicated")
+        # A tensor of the parameter's state, made only to ask what dtype the parameter has in the output.
+        parameter = Tensor(path=(*slot.path, ""), dtype=slot.dtype, shape=slot.shape, scope="replicated")
         self.entries[path] = replace(
             slot,
             path=path,

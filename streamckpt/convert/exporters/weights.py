@@ -9,8 +9,9 @@ from streamckpt.base.text import list_some, printable
 from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.engine.read.whole_tensors import WholeTensor
 from streamckpt.format.dtypes import SAFETENSORS_NAMES
-from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Tensor
+from streamckpt.format.entries import Container, Module, Omitted, Optimizer, Tensor, Value
 from streamckpt.format.names import INTERNAL_KEYS, dotted, show_path
+from streamckpt.state.adapters.optimizer import GROUPS, STATE
 from streamckpt.state.restore.diagnostics import warn_about
 from streamckpt.state.restore.saved_tree import SavedNode
 
@@ -18,6 +19,7 @@ Weights = dict[str, WholeTensor]  # By their keys in the module's state dict.
 Ties = dict[str, str]  # For each key that is left out, the key of the tensor that it is tied to.
 
 _MOST_MODULES_SHOWN = 32
+_TRAIN_MODE = "train_mode"  # A setting of a schedule-free optimizer.
 
 
 def choose_module(source: ExportSource) -> SavedNode:
@@ -45,11 +47,11 @@ def _modules_below(source: ExportSource, node: SavedNode) -> Iterator[SavedNode]
         entry = source.saved.first_entry(child)
         if isinstance(entry, Container):
             yield from _modules_below(source, child)
-        elif (entry is None or isinstance(entry, Module)) and any(_selected_leaves(source, child)):
+        elif (entry is None or isinstance(entry, Module)) and any(selected_leaves(source, child)):
             yield child
 
 
-def _selected_leaves(source: ExportSource, node: SavedNode) -> Iterator[SavedNode]:
+def selected_leaves(source: ExportSource, node: SavedNode) -> Iterator[SavedNode]:
     """The tensors and values at or below `node` that `only` selects. It skips optimizers and internal entries."""
     entry = source.saved.first_entry(node)
     if isinstance(entry, Optimizer) or (node.path and node.path[0] in INTERNAL_KEYS):
@@ -57,7 +59,7 @@ def _selected_leaves(source: ExportSource, node: SavedNode) -> Iterator[SavedNod
     if entry is not None and not isinstance(entry, Module | Container) and source.options.selects(node.path):
         yield node
     for child in node.children.values():
-        yield from _selected_leaves(source, child)
+        yield from selected_leaves(source, child)
 
 
 def key_within(module: SavedNode, node: SavedNode) -> str:
@@ -69,7 +71,7 @@ def weights_of(source: ExportSource, module: SavedNode, *, warn_of_omitted: bool
     """The selected tensors of `module`. It warns of all that the output will lack."""
     weights: Weights = {}
     plain_values = []
-    for node in _selected_leaves(source, module):
+    for node in selected_leaves(source, module):
         copy = source.saved.choose_copy(node)
         key = key_within(module, node)
         if copy is not None and isinstance(copy.entry, Omitted):
@@ -92,9 +94,36 @@ def weights_of(source: ExportSource, module: SavedNode, *, warn_of_omitted: bool
             "There are no weights to write as safetensors.", remedy="Choose a module with only=, or use format='torch'."
         )
     warn_about(source.ledger.findings)
+    _warn_of_training_mode(source, module)
     if plain_values:
         warn(f"safetensors holds only tensors, so the output lacks: {list_some(plain_values)}.")
     return weights
+
+
+def _warn_of_training_mode(source: ExportSource, module: SavedNode) -> None:
+    """A schedule-free optimizer trains at one point, and moves the weights to another, better one in `eval()`."""
+    saved = source.saved
+    for node in saved.root.walk():
+        if not isinstance(saved.first_entry(node), Optimizer) or node.find((STATE, *module.path)) is None:
+            continue
+        groups = node.children[GROUPS].children.values() if GROUPS in node.children else ()
+        modes = [saved.choose_copy(group.children[_TRAIN_MODE]) for group in groups if _TRAIN_MODE in group.children]
+        if any(mode and isinstance(mode.entry, Value) and source.checkpoint.value(mode) is True for mode in modes):
+            warn(
+                f"{show_path(node.path)} is a schedule-free optimizer that was saved in training mode, so these are "
+                "not the weights that it would evaluate. For those, restore the model and the optimizer, call the "
+                "optimizer's eval(), and save again."
+            )
+
+
+def stored_as(tensor: WholeTensor) -> tuple[int, int]:
+    """A value that is equal for tied tensors."""
+    return tensor.entry, tensor.holder
+
+
+def without(ties: Ties, weights: Weights) -> Weights:
+    """The weights that are not left out for being tied."""
+    return {key: tensor for key, tensor in weights.items() if key not in ties}
 
 
 def find_ties(weights: Weights, module: Module | None) -> Ties:
@@ -102,16 +131,16 @@ def find_ties(weights: Weights, module: Module | None) -> Ties:
 
     In a Hugging Face model those are the ties that it declares. In any other, all keys of a tensor but the first.
     """
-    stored_as = {key: (tensor.entry, tensor.holder) for key, tensor in weights.items()}
+    identities = {key: stored_as(tensor) for key, tensor in weights.items()}
     if module is not None and module.config:
         kept_keys = {kept for _, kept in module.ties}  # A key that another is tied to must stay.
         candidates = [(key, kept) for key, kept in module.ties if key not in kept_keys]
     else:
         first_keys: dict[tuple[int, int], str] = {}
-        candidates = [(key, first_keys.setdefault(stored, key)) for key, stored in stored_as.items()]
+        candidates = [(key, first_keys.setdefault(stored, key)) for key, stored in identities.items()]
 
     ties = {}
     for key, kept in candidates:
-        if key != kept and key in stored_as and stored_as[key] == stored_as.get(kept):
+        if key != kept and key in identities and identities[key] == identities.get(kept):
             ties[key] = kept
     return ties

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -30,8 +30,33 @@ _WIDEST_ELEMENT = 16  # In bytes. A window that ends at a multiple of this cuts 
 Convert = Callable[[NDArray[Any]], NDArray[Any]]
 
 
+class TensorSource(Protocol):
+    """A tensor whose elements can be read a range at a time."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    async def fill(self, batch: BatchedRead, start: int, out: NDArray[Any]) -> None:
+        """Sees that the flat array `out` has the row-major elements from `start` on, once `batch` has run."""
+
+
+def nbytes_of(tensor: TensorSource) -> int:
+    return math.prod(tensor.shape) * ITEM_SIZE[tensor.dtype]
+
+
+def parts_of_range(shape: Shape, start: int, out: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
+    """The boxes that the flat array `out` is to hold, from element `start` on. Each comes with its part of `out`."""
+    offset = 0
+    for box in Box.whole(shape).boxes_of_range(start, start + len(out)):
+        yield box, out[offset : offset + box.volume].reshape(box.size)
+        offset += box.volume
+
+
 class WholeTensor(NamedTuple):
-    """One stored tensor with its sharding undone, and perhaps converted to another dtype."""
+    """One stored tensor with its sharding undone, and perhaps converted to another dtype. It is a `TensorSource`."""
 
     entry: int  # Its index in the catalog.
     holder: int  # The rank whose copy is meant, if each rank stored its own.
@@ -41,15 +66,46 @@ class WholeTensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZE[self.dtype]
+        return nbytes_of(self)
+
+    async def fill(self, batch: BatchedRead, start: int, out: NDArray[Any]) -> None:
+        for box, part in parts_of_range(self.shape, start, out):
+            batch.add(self, box, part)
 
 
-class _WindowPart(NamedTuple):
-    """The part of a window that holds one box of one tensor."""
+class _Destination(NamedTuple):
+    """The array that is to hold one box of one tensor."""
 
     box: Box
     array: NDArray[Any]
     convert: Convert | None
+
+
+class BatchedRead:
+    """Collects boxes of stored tensors, and reads them together. So a chunk that several need is fetched once."""
+
+    def __init__(self, reader: CheckpointReader, pool: Executor) -> None:
+        self._reader = reader
+        self._pool = pool
+        self._requests: list[ReadRequest] = []
+        self._destinations: list[_Destination] = []
+
+    def add(self, tensor: WholeTensor, box: Box, array: NDArray[Any]) -> None:
+        self._requests.append(ReadRequest(tensor.entry, tensor.holder, box, destination=len(self._destinations)))
+        self._destinations.append(_Destination(box, array, tensor.convert))
+
+    async def run(self) -> None:
+        """Fills the arrays that were added since the last run."""
+        ranges = await self._reader.locate(self._requests)
+        await self._reader.read(ranges, self._receive, self._pool)
+        self._requests = []
+        self._destinations = []
+
+    def _receive(self, number: int, box: Box, elements: NDArray[Any]) -> None:
+        destination = self._destinations[number]
+        if destination.convert is not None:
+            elements = destination.convert(elements)
+        np.copyto(destination.array[box.slices_in(destination.box)], elements)
 
 
 class TensorConcatenation:
@@ -59,13 +115,13 @@ class TensorConcatenation:
     """
 
     def __init__(
-        self, reader: CheckpointReader, pool: Executor, tensors: list[WholeTensor], progress: Progress
+        self, reader: CheckpointReader, pool: Executor, tensors: Sequence[TensorSource], progress: Progress
     ) -> None:
         self._reader = reader
         self._pool = pool
         self._tensors = tensors
         self._progress = progress
-        self._starts = [0, *itertools.accumulate(tensor.nbytes for tensor in tensors)]
+        self._starts = [0, *itertools.accumulate(map(nbytes_of, tensors))]
         self._size = self._starts[-1]
         self._window: Bytes = np.empty(0, np.uint8)
         self._window_start = 0
@@ -105,31 +161,18 @@ class TensorConcatenation:
 
     async def _read(self, start: int, stop: int) -> Bytes:
         window = np.empty(stop - start, np.uint8)
-        requests = []
-        parts: list[_WindowPart] = []
-        offset = 0
+        batch = BatchedRead(self._reader, self._pool)
         first_tensor = bisect.bisect(self._starts, start) - 1
         stop_tensor = bisect.bisect_left(self._starts, stop)
         for index in range(first_tensor, stop_tensor):
             tensor = self._tensors[index]
             element = carrier_dtype(tensor.dtype)
-            first_element = max(start - self._starts[index], 0) // element.itemsize
-            stop_element = min(stop - self._starts[index], tensor.nbytes) // element.itemsize
-            for box in Box.whole(tensor.shape).boxes_of_range(first_element, stop_element):
-                size = box.volume * element.itemsize
-                array = window[offset : offset + size].view(element).reshape(box.size)
-                requests.append(ReadRequest(tensor.entry, tensor.holder, box, destination=len(parts)))
-                parts.append(_WindowPart(box, array, tensor.convert))
-                offset += size
-
-        def receive(destination: int, box: Box, elements: NDArray[Any]) -> None:
-            part = parts[destination]
-            if part.convert is not None:
-                elements = part.convert(elements)
-            np.copyto(part.array[box.slices_in(part.box)], elements)
-
-        ranges = await self._reader.locate(requests)
-        await self._reader.read(ranges, receive, self._pool)
+            part_start = max(start, self._starts[index])
+            part_stop = min(stop, self._starts[index + 1])
+            if part_start < part_stop:
+                part = window[part_start - start : part_stop - start].view(element)
+                await tensor.fill(batch, (part_start - self._starts[index]) // element.itemsize, part)
+        await batch.run()
         return window
 
 

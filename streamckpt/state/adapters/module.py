@@ -58,10 +58,11 @@ class PretrainedConfigs(NamedTuple):
     float32_beside_float16: tuple[str, ...] = ()
     float32_beside_bfloat16: tuple[str, ...] = ()
     hub_layout: HubLayout | None = None
-    adapter_name: str = "default"
+    adapter_name: str | None = None
     adapter_config: str | None = None
     adapter_keys: KeyPairs = ()
     other_adapters: tuple[PeftAdapter, ...] = ()
+    resized_base_keys: KeyPairs = ()
 
     def keys_of_adapters(self) -> set[str]:
         """The keys that an export of the model's PEFT adapters needs."""
@@ -107,7 +108,7 @@ def described_submodules(
 
 def _full_shape(item: Any) -> Shape | None:
     if isinstance(item, PlacedTensor):
-        return tuple(item.layout.shape)
+        return item.layout.full_shape
     if not isinstance(item, torch.Tensor) or torch.nn.parameter.is_lazy(item) or item.is_nested:
         return None
     return tuple(item.shape)

@@ -12,6 +12,8 @@ _LOADING = "transformers.core_model_loading"
 
 # With these attributes, PEFT does not gather a model's tensors from other ranks.
 WITHOUT_TENSOR_PARALLELISM = {"_tp_plan": None}
+# With these, it takes a transformers model for a PeftModel whose adapters are layers.
+WITHOUT_PROMPT_LEARNING = {"_is_prompt_learning": False}
 
 
 def has_own_adapters(model: Any) -> bool:

@@ -24,6 +24,13 @@ DCP_RECORDS = ("_StorageInfo", "_MEM_FORMAT_ENCODING")
 DCP_LAYOUT = "_get_layout"
 
 
+def dcp_storage_info(file: str, offset: int, length: int) -> Any:
+    """What that metadata holds to say where a record lies."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 # Tensors
 
 

@@ -44,6 +44,15 @@ def read_attached(source: RestoreSource) -> dict[str, Any]:
     return attached
 
 
+def read_attached_files(source: RestoreSource) -> dict[str, dict[str, bytes]]:
+    """As `read_attached`, but without the configs."""
+    containers = [entry.path for entry in source.catalog.entries if isinstance(entry, Container)]
+    names = {str(decode_key(path[1])) for path in containers if path[0] == ATTACHED_KEY and len(path) > 1}
+    if not names:
+        return {}
+    return {name: files for name, files in read_attached(source).items() if name in names}
+
+
 def _plan_files(saved: SavedTree, folder: SavedNode, targets: Targets) -> dict[str, Callable[[], torch.Tensor]]:
     tensors = {}
     room = MAX_FILE_BYTES

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamckpt.base.errors import CorruptCheckpointError
@@ -60,7 +62,7 @@ class _BoundGroup(NamedTuple):
     """One parameter group of the state dict to be built."""
 
     build_settings: Builder | None
-    parameter_ids: list[int]
+    parameter_ids: list[int | str]
     parameter_names: list[str]
 
 
@@ -80,28 +82,31 @@ def bind_optimizer_as_dict(
 
     saved_groups = plain_groups(binding.saved, node)
     groups = []
-    # By parameter id. As in torch's state dict, the ids are 0, 1, 2 and so on, across all groups.
-    states: dict[int, ItemBuilders] = {}
-    next_id = 0
+    saved_slots = [saved_slot for group in saved_groups for saved_slot in group.members]
+    # As in torch's state dict, the ids are 0, 1, 2 and so on, across all groups, unless they are to be names.
+    ids: Iterator[int | str] = itertools.count()
+    if context.name_parameters is not None:
+        ids = iter(context.name_parameters([saved_slot.name for saved_slot in saved_slots]))
+    states: dict[int | str, ItemBuilders] = {}
     for saved_group in saved_groups:
         group = _BoundGroup(settings.bind(saved_group.settings_number, saved_group.holders, ABSENT), [], [])
         groups.append(group)
         for saved_slot in saved_group.members:
+            parameter_id = next(ids)
             binding.ledger.take(saved_slot.node)
             state = bind_children(saved_slot.node)
             had_state = saved_slot.slot.keys is not None  # Even an empty dict counts.
             is_in_result = any(state.values()) or (had_state and binding.options.selects(saved_slot.node.path))
             if is_in_result:
-                states[next_id] = state
-            group.parameter_ids.append(next_id)
+                states[parameter_id] = state
+            group.parameter_ids.append(parameter_id)
             group.parameter_names.append(dotted(saved_slot.node.path[len(node.path) + 1 :]))
-            next_id += 1
     extras = bind_children(node, leave_out=(STATE, GROUPS))
     if not states and not any(extras.values()) and not any(group.build_settings for group in groups):
         return None
 
     # Where the order is only inferred, the names are added, so that the user can check it.
-    with_names = is_order_inferred([saved_slot for group in saved_groups for saved_slot in group.members])
+    with_names = context.name_parameters is None and is_order_inferred(saved_slots)
     if with_names:
         binding.ledger.findings.order_inferred.append(path)
 

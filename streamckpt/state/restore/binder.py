@@ -24,7 +24,7 @@ from streamckpt.state.restore.bind_module_dict import bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
 from streamckpt.state.restore.bind_position import bind_loader
-from streamckpt.state.restore.binding import IN_PLACE, BindContext, Binding, Builder
+from streamckpt.state.restore.binding import IN_PLACE, BindContext, Binding, Builder, NameParameters
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import pooled_optimizers
 from streamckpt.state.restore.source import SavedCopy
@@ -71,9 +71,9 @@ class Binder:
 
         return restore_items
 
-    def bind_without_state(self) -> Builder:
+    def bind_without_state(self, name_parameters: NameParameters | None = None) -> Builder:
         """Binds all that was saved to new CPU tensors and plain values. The builder returns the whole state."""
-        on_cpu = BindContext(device_for=lambda entry: torch.device("cpu"))
+        on_cpu = BindContext(device_for=lambda entry: torch.device("cpu"), name_parameters=name_parameters)
         builders = {}
         for key, node in self._saved.root.children.items():
             if key not in INTERNAL_KEYS:

@@ -42,6 +42,10 @@ def _saved_device(entry: Tensor) -> torch.device:
     return device_like(entry.device)
 
 
+# Gives the ids that an optimizer's state dict is to have for the parameters with these paths.
+NameParameters = Callable[[list[EntryPath]], list[str]]
+
+
 class BindContext(NamedTuple):
     """What an entry inherits from the entries above it."""
 
@@ -52,6 +56,7 @@ class BindContext(NamedTuple):
     like: Any = None  # The parameter that it is optimizer state of. A new composite of its shape is sharded like it.
     may_adapt: bool = False  # Whether it goes to an object's own load, which might take what does not fit.
     takes_anything: bool = False  # Whether it is a module's extra state, which need not be like the live one.
+    name_parameters: NameParameters | None = None  # For an optimizer that comes back as a dict. None numbers them.
 
 
 IN_PLACE = BindContext()

@@ -24,7 +24,7 @@ from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore import diagnostics
 from streamckpt.state.restore.attached import read_attached
 from streamckpt.state.restore.binder import Binder
-from streamckpt.state.restore.binding import Binding
+from streamckpt.state.restore.binding import Binding, NameParameters
 from streamckpt.state.restore.fit_check import Fit, RankReport, Unmatched
 from streamckpt.state.restore.in_place import InPlaceRestore
 from streamckpt.state.restore.layout_change import LayoutChange
@@ -35,7 +35,7 @@ from streamckpt.state.restore.saved_tree import SavedTree
 from streamckpt.state.restore.shared_source import SharedSource
 from streamckpt.state.restore.snapshot_source import SnapshotSource
 from streamckpt.state.restore.source import CheckpointSource
-from streamckpt.state.restore.targets import NewDtype, Targets
+from streamckpt.state.restore.targets import NewDtype, StandIn, Targets
 from streamckpt.state.values.known_classes import KnownClasses
 from streamckpt.storage import is_local
 
@@ -227,7 +227,13 @@ class Restorer:
 
 
 def restore_without_state(
-    source: CheckpointSource, options: RestoreOptions, new_dtype: NewDtype | None = None, *, is_plain: bool = False
+    source: CheckpointSource,
+    options: RestoreOptions,
+    new_dtype: NewDtype | None = None,
+    *,
+    is_plain: bool = False,
+    stand_in: StandIn | None = None,
+    name_parameters: NameParameters | None = None,
 ) -> RestoreOutcome:
     """Reads the whole state as full CPU tensors and plain values. It involves no live object and no other rank.
 
@@ -236,10 +242,10 @@ def restore_without_state(
     with garbage_collector_paused():
         saved = SavedTree(source, None, options.rename)
         ledger = Ledger(len(source.catalog.entries), options.on_resize, has_no_live_state=True)
-        targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype)
+        targets = Targets(source, ledger, cast=options.cast, new_dtype=new_dtype, stand_in=stand_in)
         classes = KnownClasses(uses_allow_list=not is_plain)
         binding = Binding(saved, StateIndex({}, None), options, ledger, targets, LayoutChange(), classes, Offers())
-        build_state = Binder(binding).bind_without_state()
+        build_state = Binder(binding).bind_without_state(name_parameters)
     if ledger.mismatches:
         problems = "\n".join(map(diagnostics.explain_mismatch, ledger.mismatches[:_MOST_PROBLEMS_SHOWN]))
         raise StateMismatchError(f"{source.name} does not fit the classes on torch's allow-list.", remedy=problems)

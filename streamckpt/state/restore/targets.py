@@ -36,6 +36,8 @@ from streamckpt.state.tensors.subclasses import forget_derived_values
 
 # Gives the dtype for a saved tensor that has no live counterpart.
 NewDtype = Callable[[Tensor], str]
+# Gives what takes the place of a saved tensor, which is then not read. None leaves it to be read.
+StandIn = Callable[[EntryPath, SavedCopy], torch.Tensor | None]
 
 
 class _Filled(Struct, frozen=True):
@@ -87,7 +89,15 @@ class Targets:
         templates: The live DTensors that show how to shard a new tensor.
     """
 
-    def __init__(self, source: RestoreSource, ledger: Ledger, *, cast: bool, new_dtype: NewDtype | None = None) -> None:
+    def __init__(
+        self,
+        source: RestoreSource,
+        ledger: Ledger,
+        *,
+        cast: bool,
+        new_dtype: NewDtype | None = None,
+        stand_in: StandIn | None = None,
+    ) -> None:
         self.plan = RestorePlan()
         self.devices: list[torch.device] = []
         self.templates = Templates(source.catalog)
@@ -95,6 +105,7 @@ class Targets:
         self._ledger = ledger
         self._cast = cast
         self._new_dtype = new_dtype or (lambda entry: entry.dtype)
+        self._stand_in = stand_in
         self._writer = DestinationWriter()
         self._filled: dict[Hashable, _Filled] = {}  # By the tensor's identity, so that a tied one is filled once.
         self._filled_live: list[_Filled] = []  # Those of the live state. A tied one comes under each of its names.
@@ -132,6 +143,9 @@ class Targets:
         That is `live` itself where this saves memory, and otherwise a new tensor. `live` may be None. A `device` with
         no index stands for the device of `live` if that is of the same type, and else for the state's first device.
         """
+        stand_in = self._stand_in(path, copy) if self._stand_in else None
+        if stand_in is not None:
+            return ReadyValue(stand_in)
         shards = None
         if live is not None:
             shards = local_shards(live, layout)

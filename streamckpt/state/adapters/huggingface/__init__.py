@@ -69,13 +69,16 @@ def _describe(model: Any, cls: type[nn.Module], shapes: Shapes) -> PretrainedCon
     if not is_peft_model:
         configs = attempt(lambda: pretrained_model.describe(model, cls, shapes)) or configs
     if _has_adapters(model):
-        adapters = attempt(lambda: peft_model.describe(model, list(shapes), is_peft_model=is_peft_model))
+        keys = list(shapes)
+        adapters = attempt(lambda: peft_model.describe(model, keys, is_peft_model=is_peft_model))
         if adapters:
             active, *others = adapters
+            base_keys = attempt(lambda: peft_model.resized_base_keys(model, keys, is_peft_model=is_peft_model))
             configs = configs._replace(
                 adapter_name=active.name,
                 adapter_config=active.config,
                 adapter_keys=active.keys,
                 other_adapters=tuple(others),
+                resized_base_keys=base_keys or (),
             )
     return configs

@@ -43,6 +43,19 @@ def describe(model: Any, keys: list[str], *, is_peft_model: bool) -> list[PeftAd
     return adapters
 
 
+def resized_base_keys(model: Any, keys: list[str], *, is_peft_model: bool) -> KeyPairs:
+    """The keys of the base model as (key, key without the adapters), if its vocabulary may have been resized."""
+    config = model.peft_config[_active_adapter(model)]
+    if config.is_prompt_learning or not _may_be_resized(model, config.base_model_name_or_path):
+        return ()
+    prefix = _PEFT_PREFIX if is_peft_model else ""
+    # PEFT only passes the values on, so each can be its own key.
+    state_dict = {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
+    base = Disguised(model.get_base_model() if is_peft_model else model, state_dict=lambda: state_dict)
+    disguised = Disguised(model, base_model=Disguised(base, model=base), **huggingface_private.WITHOUT_PROMPT_LEARNING)
+    return tuple((key, base_key) for base_key, key in sys.modules["peft"].get_base_model_state_dict(disguised).items())
+
+
 def unlisted_tensors(model: Any) -> dict[str, torch.Tensor]:
     """The positions that SHiRA trains. They are in its file, but in no state dict."""
     configs = getattr(model, "peft_config", {})

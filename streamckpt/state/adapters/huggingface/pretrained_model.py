@@ -66,7 +66,7 @@ def _kept_in_float32(model: Any, shapes: Shapes, dtype: torch.dtype) -> tuple[st
 def _collect_code(model: Any, cls: type, config: dict[str, Any]) -> KeyPairs:
     """The names and texts of the files that define a model which is not transformers' own. It fills in `auto_map`."""
     model_auto_class, config_auto_class = huggingface_private.auto_classes(model)
-    defined = []
+    defined: list[Any] = []
     if model_auto_class:
         defined.append(object.__new__(cls))  # Only its class is looked at, and FSDP has swapped that of the model.
     if config_auto_class:

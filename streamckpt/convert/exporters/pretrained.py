@@ -1,0 +1,123 @@
+"""Adding a transformers model or a PEFT model to a folder. The formats "safetensors" and "huggingface" share this."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import Any
+
+from streamckpt.base.errors import CorruptCheckpointError, UsageError
+from streamckpt.base.text import printable
+from streamckpt.convert.exporters import peft_formulas, peft_weights, side_files
+from streamckpt.convert.exporters.joined_module import joined_module
+from streamckpt.convert.exporters.model_folder import CONFIG_FILE, GENERATION_CONFIG_FILE, MODEL, ModelFolder
+from streamckpt.convert.exporters.source import ExportSource
+from streamckpt.convert.exporters.weights import Weights, find_ties, without
+from streamckpt.format.entries import Module
+from streamckpt.format.pretrained import PeftAdapter
+from streamckpt.state.restore.saved_tree import SavedNode
+from streamckpt.state.values.attachments import is_safe_file_name
+
+_MODEL_DTYPES = ("bfloat16", "float16", "float32", "float64")  # Those that from_pretrained can build a model in.
+_BASE_IN_PEFT_MODEL = ("base_model", "model")
+
+
+def add_side_files(folder: ModelFolder, source: ExportSource, module: Module | None) -> None:
+    """Adds what is attached, and the code of `module`, which is the model whose config.json the folder has."""
+    code = side_files.code_of(module or Module(path=()))
+    folder.add_side_files(code, *side_files.attachments_of(source, taken=code.files))
+
+
+def add_configs(
+    folder: ModelFolder, source: ExportSource, module: Module, weights: Weights, weights_file: str | None = None
+) -> None:
+    """Adds the configs of a transformers model. `weights_file` is the file to open, if that has an unusual name."""
+    config = _parse_config(module.config)
+    dtype = _model_dtype(source, module, config, weights)
+    if dtype is not None:  # from_pretrained builds the model in the dtype that the config names.
+        config["dtype"] = dtype
+        _replace_dtypes(config, dtype)
+    if weights_file:
+        config["transformers_weights"] = weights_file
+    folder.add_config(CONFIG_FILE, config)
+    _add_generation_config(folder, module)
+
+
+def _add_generation_config(folder: ModelFolder, module: Module) -> None:
+    if module.generation_config:
+        folder.add_config(GENERATION_CONFIG_FILE, _parse_config(module.generation_config))
+
+
+def _model_dtype(source: ExportSource, module: Module, config: dict[str, Any], weights: Weights) -> str | None:
+    """The dtype that was asked for, or else the one that `save_pretrained` would name, or else that of most bytes."""
+    sizes: Counter[str] = Counter()
+    for tensor in weights.values():
+        if tensor.dtype in _MODEL_DTYPES:
+            sizes[tensor.dtype] += tensor.nbytes
+    # Without a layout, the config's dtype is only that with which the model was once loaded.
+    own_dtype = str(config.get("dtype")) if module.hub_layout is not None else None
+    for dtype in (source.dtype, own_dtype):
+        if dtype in sizes:
+            return dtype
+    return max(sizes, key=lambda dtype: sizes[dtype], default=None)
+
+
+def _replace_dtypes(config: dict[str, Any], dtype: str) -> None:
+    """Sets the dtype wherever the config names one, and likewise in those of the model's parts."""
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and value is not None:
+            config[key] = dtype
+        elif isinstance(value, dict) and "model_type" in value:
+            _replace_dtypes(value, dtype)
+
+
+def add_adapters(
+    folder: ModelFolder,
+    source: ExportSource,
+    node: SavedNode,
+    module: Module,
+    stored: Weights,
+    *,
+    by_subfolder: dict[str | None, PeftAdapter],
+    base_stem: str,
+) -> None:
+    """Adds adapters and what is attached. A base model with a resized vocabulary is added too, under `base_stem`.
+
+    Such an adapter does not fit the base that its config names, so `from_pretrained` of transformers would refuse it.
+    """
+    peft_weights.warn_of_what_is_lacking(source, node, module, stored)
+    base = None
+    if module.resized_base_keys and None in by_subfolder:
+        base = _add_resized_base(folder, source, node, module, stored, base_stem)
+    _add_generation_config(folder, module)
+    add_side_files(folder, source, base)
+
+    for subfolder, adapter in by_subfolder.items():
+        if subfolder is not None and not is_safe_file_name(subfolder):
+            raise UsageError(
+                f"The adapter's name {printable(subfolder)} is not fit for a folder.",
+                remedy="Use format='safetensors', which writes the active adapter alone.",
+            )
+        config = peft_formulas.config_as_saved(_parse_config(adapter.config), adapter.name)
+        folder.add_adapter(peft_weights.adapter_weights(source, module, stored, adapter, config), config, subfolder)
+
+
+def _add_resized_base(
+    folder: ModelFolder, source: ExportSource, node: SavedNode, module: Module, stored: Weights, stem: str
+) -> Module | None:
+    """Returns the base model's entry, or None if the checkpoint does not have that model as it was."""
+    base = module if module.config else joined_module(source.saved, node.find(_BASE_IN_PEFT_MODEL))
+    weights = peft_weights.resized_base_weights(module, stored, _parse_config(module.adapter_config))
+    if base is None or not base.config or weights is None:
+        return None
+    ties = find_ties(weights, base)
+    weights_file = folder.add_weights(without(ties, weights), ties, stem)
+    add_configs(folder, source, base, weights, None if stem == MODEL else weights_file)
+    return base
+
+
+def _parse_config(text: str | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text or ""))
+    except (ValueError, TypeError, RecursionError):
+        raise CorruptCheckpointError("The stored Hugging Face config is not a JSON object.") from None
