@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from streamckpt.api.checkpointer import Checkpointer
 from streamckpt.base.errors import MissingExtraError, UsageError, warn
 from streamckpt.integrations._shared import (
@@ -198,7 +200,9 @@ class Trainer(UrlAwareTrainer):
         )
         self._best_step.take_over(start)
         records.start_reading()
-        if self.args.save_only_model:
+        if self.args.save_only_model and self.is_deepspeed_enabled:
+            notices.tell("save_only_model has no effect, since a DeepSpeed engine is saved with its optimizer.")
+        elif self.args.save_only_model:
             for name in OPTIMIZATION_ENTRIES:
                 self._saved_entries.pop(name, None)
 
@@ -279,9 +283,10 @@ class Trainer(UrlAwareTrainer):
         if not self._has_run_all_steps_of_epoch() and not is_stopping:
             self._end_step()
 
-    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+    def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> bool:
         """Notes an evaluation's metrics. A subclass or a callback may have added to them since they were logged."""
-        self._last_evaluation = (self.state.global_step, numeric_metrics(metrics))
+        plain = {name: value.item() if isinstance(value, np.number) else value for name, value in metrics.items()}
+        self._last_evaluation = (self.state.global_step, numeric_metrics(plain))
         return super()._determine_best_metric(metrics=metrics, trial=trial)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import peft
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_saves_before_the_first_evaluation_get_no_warning_without_a_limit(run):
 def test_a_metric_that_is_added_after_the_log_still_chooses_the_best(run):
     class Scoring(Trainer):
         def evaluate(self, *args, **kwargs):
-            return super().evaluate(*args, **kwargs) | {"eval_score": -abs(self.state.global_step - 4)}
+            return super().evaluate(*args, **kwargs) | {"eval_score": np.float32(0.1 - abs(self.state.global_step - 4))}
 
     settings = EARLY_BEST | {"metric_for_best_model": "score", "load_best_model_at_end": True, "save_total_limit": 1}
     trainer = train(Scoring, run, **settings)

@@ -1,6 +1,8 @@
 """Where the Trainer starts: afresh, at an earlier step, in another run, or in a folder of transformers' own."""
 
+import os
 import shutil
+import signal
 
 import peft
 import pytest
@@ -21,7 +23,7 @@ from tests.integrations.trainers import (
     weights,
 )
 from tests.support.compare import assert_same, assert_same_items
-from tests.support.ranks import passes_on_ranks
+from tests.support.ranks import on_ranks, passes_on_ranks
 from tests.support.runs import steps
 
 LOADS_BEST = EARLY_BEST | {"load_best_model_at_end": True}
@@ -292,3 +294,43 @@ def test_a_best_folder_that_the_run_lacks_is_still_loaded(run):
     trainer = train(Trainer, run, **LOADS_BEST)
     assert trainer.state.best_model_checkpoint == str(run / "checkpoint-2")
     assert_same(weights(trainer), weights(transformers.AutoModelForCausalLM.from_pretrained(run / "checkpoint-2")))
+
+
+def _trains_with_deepspeed(kind, folder, resume, settings):
+    os.environ["LOCAL_SIZE"] = "1"
+    config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 2}}
+    with notices() as told:
+        trainer = train(
+            kind, folder, resume=resume, deepspeed=config | {"zero_allow_untested_optimizer": True}, **settings
+        )
+    return weights(trainer), told
+
+
+def test_a_take_over_under_deepspeed_goes_on_and_loads_the_earlier_best(run):
+    [(last, _)] = passes_on_ranks(1, _trains_with_deepspeed, Stock, run, None, EARLY_BEST | {"max_steps": 6})
+    shutil.rmtree(run / "checkpoint-6")
+    [(loaded, told)] = passes_on_ranks(1, _trains_with_deepspeed, Trainer, run, True, LOADS_BEST | {"max_steps": 6})
+    assert_same(loaded, weights(transformers.AutoModelForCausalLM.from_pretrained(run / "checkpoint-2")))
+    assert_same_items(stored_weights(run), last)
+    assert told == []
+
+
+def _is_killed_after_a_take_over(run, socket, step):
+    class Kills(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    given = {"checkpoint_options": {"snapshot_every": 1, "daemon": socket}, "callbacks": [Kills()]}
+    trainer = train(Trainer, run, tiny(seed=1), True, given, **EARLY_BEST | {"save_strategy": "no", "eval_steps": 4})
+    return weights(trainer), trainer._initial_global_step
+
+
+def test_a_snapshot_goes_before_the_folder_that_was_taken_over(run, new_sidecar):
+    node = new_sidecar().start("--rescue-after", "1h")
+    expected = weights(train(Stock, run, save_steps=4, **EARLY_BEST | {"eval_steps": 4}))
+    shutil.rmtree(run / "checkpoint-8")
+    assert on_ranks(0, _is_killed_after_a_take_over, run, node.socket, 7) == [-signal.SIGKILL]
+    [(resumed, first_step)] = passes_on_ranks(0, _is_killed_after_a_take_over, run, node.socket, None)
+    assert_same(resumed, expected)
+    assert first_step > 4
