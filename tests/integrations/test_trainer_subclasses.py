@@ -115,6 +115,17 @@ def test_positional_arguments_are_the_other_classs_and_either_order_works(run, t
     assert steps(run) == steps("last") == [2] and sorted(os.listdir()) == ["last", "run", "theirs"]
 
 
+def test_a_resume_says_that_a_moving_reference_model_starts_over(run, base):
+    class Combined(Trainer, trl.DPOTrainer):
+        pass
+
+    for total in (2, 4):
+        config = trl.DPOConfig(str(run), bf16=False, sync_ref_model=True, **USUAL | {"max_steps": total})
+        with notices() as told:
+            Combined(base, args=config, train_dataset=datasets.Dataset.from_dict(PROMPTS | PAIRS)).train()
+        assert ["reference model is not resumed" in text for text in told] == ([] if total == 2 else [True])
+
+
 def test_seq2seq_resumes_and_loads_its_best_by_what_it_generates(run, tmp_path):
     class Combined(Trainer, transformers.Seq2SeqTrainer):
         pass
