@@ -18,6 +18,7 @@ from streamckpt.state.adapters import (
     gemini,
     huggingface,
     megatron,
+    stand_in,
     torch_wrappers,
     unsupported,
 )
@@ -36,6 +37,7 @@ ADAPTERS: list[Adapter] = [
     gemini.GeminiAdapter(),
     huggingface.HuggingFaceAdapter(),
     accelerate.AccelerateAdapter(),
+    stand_in.StandInAdapter(),
     unsupported.UnsupportedAdapter(),
 ]
 

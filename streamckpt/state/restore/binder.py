@@ -14,6 +14,7 @@ from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_p
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
+from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live import loaders
 from streamckpt.state.live.index import modules_in, name_entry
 from streamckpt.state.restore.bind_composite import bind_composite, bind_local_shard
@@ -24,6 +25,7 @@ from streamckpt.state.restore.bind_module_dict import bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
 from streamckpt.state.restore.bind_position import bind_loader
+from streamckpt.state.restore.bind_stand_in import bind_stand_in
 from streamckpt.state.restore.binding import IN_PLACE, BindContext, Binding, Builder, NameParameters
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import pooled_optimizers
@@ -167,6 +169,8 @@ class Binder:
         if modules is not None:
             if entry is not None and not isinstance(entry, Module | Container):
                 return None
+            if isinstance(live, StandIn):
+                return [bind_stand_in(self._binding, self.bind, path, node, live)]
             index = self._binding.index
             return [bind_module(self._binding, self.bind, path, node, index.view(module)) for module in modules]
         if loaders.is_stateful_loader(live):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from streamckpt.format.entries import Optimizer
-from streamckpt.format.names import dotted, encode_key
+from streamckpt.format.names import EntryPath, dotted, encode_key
 from streamckpt.state.adapters.module import ParameterMember
 from streamckpt.state.adapters.optimizer import STATE, WRAPPED, OptimizerView, inner_optimizers_to_save
+from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live.index import OptimizedTensor
 from streamckpt.state.restore.binding import Binding
 from streamckpt.state.restore.saved_optimizer import SavedSlot, slots_of
@@ -75,6 +76,11 @@ class SlotFinder:
         has_lost_names = any(slot.name in offered for slot in self.slots)
         self._are_names_shifted = has_lost_names and not offered.issuperset(former)
 
+        # Behind a stand-in, a framework's hooks may rename any parameter. These are the saved names that have gone.
+        self._former_names: set[EntryPath] = set()
+        if any(isinstance(view.module, StandIn) for view in binding.index.views()):
+            self._former_names = self._by_path.keys() - {path for path, _, _ in binding.index.parameters()}
+
     def find(self, tensor: OptimizedTensor, member: ParameterMember, position: int) -> SavedSlot | None:
         """By name, or by `position` where either side has no name for the parameter."""
         at_position = self._by_position.get(position)
@@ -93,6 +99,8 @@ class SlotFinder:
             return self._by_path[tied_to]
         if at_position is None:
             return None
+        if at_position.name in self._former_names:
+            return at_position
         was_saved_unnamed = at_position.node.path[-1] == encode_key(position)
         offered = self._binding.offers.paths
         was_renamed_by_its_module = member.path in offered and at_position.name in offered

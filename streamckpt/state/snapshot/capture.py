@@ -25,6 +25,7 @@ from streamckpt.state.adapters.optimizer import (
     OptimizerView,
     inner_optimizers_to_save,
 )
+from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live import loaders
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import refuse_half_restored
@@ -267,6 +268,7 @@ class StateWalker:
         seen: dict[EntryPath, Any] = {}
         for view in views:
             refuse_half_restored(path, view.submodules)
+            replaced = view.module.replaced_keys() if isinstance(view.module, StandIn) else ()
             for name, value in view.items.items():
                 if name in seen:
                     if seen[name] is value:
@@ -282,7 +284,8 @@ class StateWalker:
                 if is_left_out or (type(value) not in ORDINARY_TYPES and torch.nn.parameter.is_lazy(value)):
                     self.entries.append(Omitted(path=item_path))
                 else:
-                    replicated = role != "buffer"  # Unlike a parameter, a buffer may differ between ranks.
+                    # Unlike a parameter, a buffer may differ between ranks. So may what a hook puts in its place.
+                    replicated = role != "buffer" and not (replaced and view.key_of(name) in replaced)
                     self.visit(item_path, value, CaptureContext(role, replicated, rank_bound))
 
 
