@@ -201,6 +201,7 @@ def test_every_rank_saves_in_the_background_and_it_reshards_and_merges(run, tmp_
     assert_same(passes_on_ranks(3, _resized, run)[0], expected)
     streamckpt.merge(run, tmp_path / "model.safetensors")
     merged = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert merged.pop("added") == 12  # The module's hook has put the count of batches into state_dict.
     assert_same_items(merged, {name: full(expected[name]) for name in Module().state_dict() if "head" not in name})
 
 

@@ -1,0 +1,25 @@
+"""A Lightning callback that saves from every rank in the background and resumes, and the ways to load what it saves.
+
+| File | Its job |
+|---|---|
+| `callback.py` | the public callback |
+| `fit.py` | one run of the fit loop: when to resume and when to save |
+| `dumping.py`, `applying.py` | Lightning's checkpoint dict to our entries and back, through the user's hooks |
+| `loading.py` | loads outside `fit` |
+| `ckpt_path.py` | making Lightning's own calls take our checkpoints |
+"""
+
+from streamckpt.base.errors import MissingExtraError
+
+try:
+    import lightning.pytorch  # noqa: F401
+except ImportError as error:
+    raise MissingExtraError(f"{error}.", remedy="Install streamckpt's lightning extra.") from error
+
+from streamckpt.integrations.lightning import ckpt_path
+from streamckpt.integrations.lightning.callback import CheckpointCallback
+from streamckpt.integrations.lightning.loading import load_from_checkpoint
+
+__all__ = ["CheckpointCallback", "load_from_checkpoint"]
+
+ckpt_path.extend_lightning()
