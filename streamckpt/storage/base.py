@@ -113,6 +113,13 @@ class Storage(ABC):
         self._activity.note()
         return block
 
+    async def size(self, key: str) -> int | None:
+        """The length of a file, or None if there is no such file. The key "" asks whether the URL itself is one."""
+        try:
+            return await self._request("read", key, lambda: self._size(key))
+        except CheckpointNotFoundError:
+            return None
+
     async def put(self, key: str, data: bytes, *, exclusive: bool = False) -> None:
         """Writes a small file durably and all at once.
 
@@ -208,6 +215,24 @@ class Storage(ABC):
         """
         if await allowed():
             await self._put(key, data, exclusive=False)
+
+    async def _size(self, key: str) -> int | None:
+        """Returns the length of a file, or None for a folder. This default looks for the end with small reads."""
+        least = 0
+        beyond = 0
+        try:
+            while await self._read(key, beyond, beyond + 1):
+                least = beyond + 1
+                beyond = 2 * least
+            while least < beyond:
+                middle = (least + beyond) // 2
+                if await self._read(key, middle, middle + 1):
+                    least = middle + 1
+                else:
+                    beyond = middle
+        except IsADirectoryError:
+            return None
+        return least
 
     async def _sync_removal(self, key: str) -> None:  # noqa: B027
         """Makes a deletion durable, on a store that could bring the file back after a power cut."""

@@ -92,6 +92,14 @@ class FsspecStorage(Storage):
         except RangePastEndError:
             return b""
 
+    async def _size(self, key: str) -> int | None:
+        info = await self._call(self._fs.info, self._path(key))
+        if info["type"] == "directory" or info.get("mimetype") == "text/html":  # A web server shows a folder as a page.
+            return None
+        if not info.get("size"):  # Some file systems say 0 when they do not know.
+            return await super()._size(key)
+        return int(info["size"])
+
     async def _put(self, key: str, data: bytes, exclusive: bool) -> None:
         path = self._path(key)
         await self._make_parent(path)

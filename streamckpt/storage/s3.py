@@ -143,6 +143,13 @@ class S3Storage(Storage):
                 self._activity.note()
         return b"".join(received)
 
+    async def _size(self, key: str) -> int | None:
+        object_key = (self._prefix + key).rstrip("/")
+        if not object_key:  # It is the bucket itself.
+            return None
+        reply = await self._call("head_object", Key=object_key, **self._fs.req_kw)
+        return int(reply["ContentLength"])
+
     async def _list(self, folder: str) -> set[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         object_keys: list[str] = []

@@ -144,3 +144,10 @@ def test_no_byte_passes_through_the_temporary_folder(any_url, tmp_path, monkeypa
     streamckpt.save(any_url, {"a": counting(1 << 20)})
 
     assert watched.stat().st_mtime == 0
+
+
+def test_only_a_file_has_a_size(storage):
+    storage.put("folder/file", b"0123456789")
+    storage.put("folder/empty", b"")
+    sizes = {key: storage.size(key) for key in ("folder/file", "folder/empty", "folder/missing", "folder")}
+    assert sizes == {"folder/file": 10, "folder/empty": 0, "folder/missing": None, "folder": None}
