@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.format.entries import Container, Entry, Omitted, Tensor, Value
+from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
 from streamckpt.format.names import EntryPath, lies_in
 from streamckpt.state.adapters import registry
+from streamckpt.state.adapters.imported_keys import fit_imported_keys
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.bind_module_dict import metadata_at, state_dict_items
@@ -52,6 +54,7 @@ class _ModuleBinder:
         self._ledger.touched.extend(view.submodules)
         keys = {name: key_name(name) for name in view.items}
         saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
+        spared = self._fit_imported_keys(node, set(keys.values()), saved_items)
         # The ids of the live items that were saved under none of their names.
         unsaved_ids = {id(item) for name, item in view.items.items() if keys[name] not in saved_items}
         if unsaved_ids:
@@ -69,7 +72,7 @@ class _ModuleBinder:
                 live = ABSENT if self._options.is_state_dict else item
                 self._bind_item(name, leaf, live, _EXTRA_STATE)
             elif not is_tensor or id(item) in unsaved_ids:  # Of two tied names, Hugging Face saves one.
-                self._note_unsaved(name, item)
+                self._note_unsaved(name, item, is_spared=keys[name] in spared)
         for leaf in saved_items.values():
             self._offer_unknown(leaf.path[len(node.path) :], leaf)
 
@@ -81,6 +84,22 @@ class _ModuleBinder:
         if self._adaptive:
             view.assume_metadata(functools.partial(self._saved_metadata, node))
         return self._load
+
+    def _fit_imported_keys(self, node: SavedNode, live_keys: set[str], items: dict[str, SavedNode]) -> Collection[str]:
+        """Gives the `items` of an imported module their live keys. Returns the live keys that need not be saved."""
+        saved = self._binding.saved
+        module = saved.first_entry(node)
+        tensors = (entry for entry in map(saved.first_entry, items.values()) if isinstance(entry, Tensor))
+        first_tensor = next(tensors, None)
+        is_imported = first_tensor is not None and not first_tensor.role  # A save gives each of a module's a role.
+        if not is_imported or not isinstance(module, Module) or self._options.is_state_dict:
+            return ()
+        fit = fit_imported_keys(self._view, module, live_keys, set(items))
+        for saved_key, live_key in fit.renamed.items():
+            items[live_key] = items.pop(saved_key)
+        for saved_key in fit.ignored:
+            self._ledger.take_subtree(items.pop(saved_key))
+        return fit.spared
 
     def _load(self) -> None:
         for buffer, builder in self._replacements:
@@ -206,8 +225,12 @@ class _ModuleBinder:
         else:
             self._bind_item(name, leaf, item, IN_PLACE)
 
-    def _note_unsaved(self, name: EntryPath, item: Any) -> None:
+    def _note_unsaved(self, name: EntryPath, item: Any, *, is_spared: bool) -> None:
         path = (*self._path, *name)
+        if is_spared:
+            if self._options.selects(path):
+                self._ledger.findings.left_unchanged.append(path)
+            return
         if self._may_adapt(name) and self._options.selects(path):
             if self._is_offered(name):
                 self._offered.unsaved.add(name)

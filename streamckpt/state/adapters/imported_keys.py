@@ -1,0 +1,109 @@
+"""Fitting the keys of an imported Hugging Face model or adapter to a live one, as its `from_pretrained` would.
+
+An import keeps the keys that the files have, since the files do not say which class they will be loaded into.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from streamckpt.base.text import list_some, printable
+from streamckpt.format.entries import Module
+from streamckpt.format.pretrained import PROMPT_ENCODER
+from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
+from streamckpt.state.compat import huggingface_private, transformers_loading
+from streamckpt.state.compat.class_names import is_a
+
+log = logging.getLogger("streamckpt")
+
+# The keys that PEFT's files have for a prompt encoder's weights.
+_PROMPT_KEYS = {
+    f"{PROMPT_ENCODER}embedding.weight": "prompt_embeddings",
+    f"{PROMPT_ENCODER}prefix_task_cols": "prefix_task_cols",
+    f"{PROMPT_ENCODER}prefix_task_rows": "prefix_task_rows",
+}
+# The fields of a config that users change freely, and that add or remove no weight.
+_RUN_TIME_FIELDS = ("use_cache", "return_dict", "_token_id", "output_attentions", "output_hidden_states")
+
+
+class KeyFit(NamedTuple):
+    """How saved keys that a live model lacks, and live keys that were not saved, are to be treated.
+
+    Attributes:
+        renamed: The live key for each saved key that has another name.
+        ignored: The saved keys that the model's class has no use for.
+        spared: The live keys that the files are not meant to have.
+    """
+
+    renamed: dict[str, str]
+    ignored: Collection[str] = ()
+    spared: Collection[str] = ()
+
+
+def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
+    """For any module but a transformers or PEFT model, the result changes nothing."""
+    model = next((module for path, module, _ in view.described() if not path), None)
+    if model is not None and saved.adapter_config:
+        return _fit_adapter(view.configs()[()], live_keys, saved_keys)
+    if is_a(model, "transformers", "PreTrainedModel") and transformers_loading.is_available(model):
+        return _fit_model(model, saved, live_keys, saved_keys)
+    return KeyFit({})
+
+
+def _fit_adapter(live: PretrainedConfigs, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
+    """The files have the active adapter's keys without its name, and nothing of the base model but its embeddings."""
+    if not live.adapter_config:
+        return KeyFit({})
+    renamed = {}
+    for key, file_key in live.adapter_keys:
+        file_key = _PROMPT_KEYS.get(file_key, file_key)
+        if file_key in saved_keys and key in live_keys and key not in saved_keys:
+            renamed[file_key] = key
+    needed = {key for key, _ in live.adapter_keys if live.adapter_name in key.split(".")}
+    return KeyFit(renamed, spared=live_keys - needed)
+
+
+def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
+    missing = live_keys - saved_keys
+    renamed = {}
+    unexpected = {}  # By the key that from_pretrained would report, the saved key.
+    for file_key, route in transformers_loading.route_keys(model, live_keys, saved_keys - live_keys).items():
+        if route.converter is None and route.key in missing:
+            renamed[file_key] = route.key
+            missing.remove(route.key)
+        elif route.key not in live_keys:
+            unexpected[route.key] = file_key
+
+    required, reported = transformers_loading.not_ignored(model, missing, unexpected)
+    required -= set(huggingface_private.keys_not_saved(model))
+    required -= {key for key in required if key.endswith("num_batches_tracked")}  # Older files lack it.
+    if reported and _is_built_as_saved(model, saved):
+        names = list_some(map(printable, sorted(reported)))
+        log.warning("%s has no use for these imported weights: %s", type(model).__name__, names)
+        reported = set()
+    ignored = [file_key for key, file_key in unexpected.items() if key not in reported]
+    return KeyFit(renamed, ignored, spared=missing - required)
+
+
+def _is_built_as_saved(model: Any, saved: Module) -> bool:
+    """Whether the model has the class and the sizes that its config.json gave. What it lacks then is no mistake."""
+    try:
+        config = dict(json.loads(saved.config or "{}"))
+        is_its_class = any(cls.__name__ in (config.get("architectures") or ()) for cls in type(model).__mro__)
+        return is_its_class and _has_sizes(model.config.to_dict(), config)
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def _has_sizes(live: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Whether two configs agree on each count and each switch that both have."""
+    for name in live.keys() & saved.keys():
+        if isinstance(live[name], dict) and isinstance(saved[name], dict):
+            if not _has_sizes(live[name], saved[name]):
+                return False
+        elif isinstance(saved[name], int) and live[name] != saved[name] and not name.endswith(_RUN_TIME_FIELDS):
+            return False
+    return True
