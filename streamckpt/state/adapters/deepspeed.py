@@ -41,8 +41,8 @@ _REFUSED_FEATURES = {
     "has_moe_layers": "mixture-of-experts layers",
     "zero_quantized_nontrainable_weights": "quantized weights",
 }
-_ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class DeepSpeedAdapter(Adapter):
@@ -167,22 +167,22 @@ class _Progress:
         self._engine = engine
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self._engine, name) for name in _ENGINE_COUNTERS}
+        state = {name: getattr(self._engine, name) for name in ENGINE_COUNTERS}
         state["loss_scale"] = None
         loss_scaler = self._dynamic_loss_scaler()
         if loss_scaler is not None:
-            state["loss_scale"] = {name: getattr(loss_scaler, name) for name in _LOSS_SCALER_FIELDS}
+            state["loss_scale"] = {name: getattr(loss_scaler, name) for name in LOSS_SCALER_FIELDS}
         grad_scaler = self._grad_scaler()
         state["grad_scaler"] = grad_scaler.state_dict() if grad_scaler else None
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         engine = self._engine
-        vars(engine).update({name: state[name] for name in _ENGINE_COUNTERS})
+        vars(engine).update({name: state[name] for name in ENGINE_COUNTERS})
         engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
         loss_scaler = self._dynamic_loss_scaler()
         if state["loss_scale"] and loss_scaler is not None:
-            vars(loss_scaler).update({name: state["loss_scale"][name] for name in _LOSS_SCALER_FIELDS})
+            vars(loss_scaler).update({name: state["loss_scale"][name] for name in LOSS_SCALER_FIELDS})
         grad_scaler = self._grad_scaler()
         if state["grad_scaler"] and grad_scaler:
             grad_scaler.load_state_dict(state["grad_scaler"])

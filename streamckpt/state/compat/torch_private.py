@@ -249,3 +249,8 @@ def when_a_worker_starts(callback: Callable[[], None]) -> None:
         callback()
 
     signal_handling._set_worker_signal_handlers = set_handlers_and_call_back
+
+
+def offset_in_checkpoint(tensor: torch.Tensor) -> int | None:
+    """Where the bytes of a tensor's storage begin in the file from which `torch.load` read it for the meta device."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

@@ -29,15 +29,22 @@ def get_global(devices: Sequence[torch.device] | None = None) -> GlobalStates:
 
     The devices are left out if this process has not started its accelerator.
     """
-    states = {
-        "python": _pack_python_state(random.getstate()),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": _pack_torch_state(torch.get_rng_state()),
-    }
+    states = pack_global(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
     module = _started_accelerator()
     if module is not None:
         for name, device in _name_devices(devices).items():
             states[name] = _pack_torch_state(module.get_rng_state(device))
+    return states
+
+
+def pack_global(
+    python: tuple[Any, ...], numpy: Any, cpu: torch.Tensor, devices: Sequence[tuple[str, torch.Tensor]] = ()
+) -> GlobalStates:
+    """The stored form of the states that the generators themselves gave. `devices` has each one's type and state."""
+    states = {"python": _pack_python_state(python), "numpy": numpy, "torch": _pack_torch_state(cpu)}
+    names = _name_devices([torch.device(device_type) for device_type, _ in devices])
+    for name, (_, state) in zip(names, devices, strict=True):
+        states[name] = _pack_torch_state(state)
     return states
 
 
