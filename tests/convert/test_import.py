@@ -238,5 +238,4 @@ def test_what_is_no_checkpoint_or_is_cut_short_commits_nothing(tmp_path, run, ca
     expected_codes = dict.fromkeys(damaged, 3) | {"missing": 1, ".": 1}
     codes = {source: call("import", tmp_path / source, run).code for source in expected_codes}
     assert codes == expected_codes
-    assert call("import", "s3://runs/a", run).code == 2
     assert steps(run) == []

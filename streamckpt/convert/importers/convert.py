@@ -8,10 +8,12 @@ import torch
 from msgspec.structs import replace
 
 from streamckpt.base.progress import Progress
+from streamckpt.convert.importers.contents import ImportSource
 from streamckpt.convert.importers.dcp import DcpShards
+from streamckpt.convert.importers.lazy_tensors import content_of
+from streamckpt.convert.importers.paths import open_path
 from streamckpt.convert.importers.recognize import recognize
-from streamckpt.convert.importers.sources import ImportSource, open_source
-from streamckpt.convert.importers.state_dicts import name_top_level
+from streamckpt.convert.importers.sources import open_source
 from streamckpt.convert.importers.stream import ImportStream
 from streamckpt.engine.host.runtime import Runtime
 from streamckpt.engine.write.plan import ArenaCopy, SavePlan, make_plan
@@ -20,26 +22,55 @@ from streamckpt.engine.write.world_plan import LocalEntry, WorldEntries
 from streamckpt.format.entries import Catalog
 from streamckpt.format.records import MetaHead
 from streamckpt.state.snapshot.recorder import CapturedState
+from streamckpt.storage import StorageOptions
 
 
 class ImportResult(NamedTuple):
-    """The checkpoint that an import committed, and the kind of source that it came from."""
+    """The checkpoint that an import committed, and the source that it came from."""
 
-    kind: str
+    source: ImportSource
     head: MetaHead
     catalog: Catalog
 
 
-def import_checkpoint(path: str, runtime: Runtime, *, step: int, overwrite: bool, progress: Progress) -> ImportResult:
-    """Writes the file or folder at `path` to the run of `runtime` as `step`, one tensor or shard at a time."""
-    source = open_source(path)
-    captured = _capture(source)
-    dcp_tensors = _find_dcp_tensors(captured, source)
+def import_checkpoint(
+    url: str, options: StorageOptions, runtime: Runtime, *, step: int | None, overwrite: bool, progress: Progress
+) -> ImportResult:
+    """Writes the file or folder at `url` to the run of `runtime` as `step`, one tensor or shard at a time."""
+    with open_path(url, options, runtime) as path:
+        source = open_source(path)
+        if step is None:
+            step = _default_step(source)
+        head, catalog = _write(source, runtime, step, overwrite=overwrite, progress=progress)
+    return ImportResult(source, head, catalog)
+
+
+def _default_step(source: ImportSource) -> int:
+    if source.step and source.gives_default_step:
+        return source.step
+    if source.step:
+        source.notes.append(
+            f"The source had completed {source.step} steps. To resume there, pass --step {source.step}."
+        )
+    return 0
+
+
+def _write(
+    source: ImportSource, runtime: Runtime, step: int, *, overwrite: bool, progress: Progress
+) -> tuple[MetaHead, Catalog]:
+    captured, lazy_tensors = recognize(source)
+    dcp_tensors = {}
+    for index, tensor in lazy_tensors.items():
+        content = content_of(tensor)
+        if isinstance(content, DcpShards):
+            dcp_tensors[index] = content
     plan = _plan_one_rank(captured, dcp_tensors)
 
     def read_box(copy: ArenaCopy) -> torch.Tensor:
         if copy.source in dcp_tensors:
             return dcp_tensors[copy.source].read(copy.part)
+        if copy.source in lazy_tensors:
+            return lazy_tensors[copy.source]
         return captured.sources[copy.source].views[copy.part]
 
     progress.begin(plan.size)
@@ -48,22 +79,7 @@ def import_checkpoint(path: str, runtime: Runtime, *, step: int, overwrite: bool
     head = runtime.run(
         write_checkpoint(runtime.storage, runtime.pool, stream, plan, values, step, metrics={}, overwrite=overwrite)
     )
-    return ImportResult(source.kind, head, plan.catalog)
-
-
-def _capture(source: ImportSource) -> CapturedState:
-    if source.module_configs is None:
-        return recognize(name_top_level(source.tree), known_modules={})
-    return recognize({"model": source.tree}, known_modules={id(source.tree): source.module_configs})
-
-
-def _find_dcp_tensors(captured: CapturedState, source: ImportSource) -> dict[int, DcpShards]:
-    """Returns the shards of each captured tensor that is only a stand-in for one of DCP's, by its entry's index."""
-    dcp_tensors = {}
-    for index, tensor in captured.sources.items():
-        if tensor.views and id(tensor.views[0]) in source.shards:
-            dcp_tensors[index] = source.shards[id(tensor.views[0])]
-    return dcp_tensors
+    return head, plan.catalog
 
 
 def _plan_one_rank(captured: CapturedState, dcp_tensors: dict[int, DcpShards]) -> SavePlan:

@@ -12,7 +12,6 @@ import pickle
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +19,12 @@ import zstandard
 
 from streamckpt.base.errors import UnsupportedValueError, warn
 from streamckpt.base.text import printable
-from streamckpt.convert.importers.untrusted import path_inside, reading_as, restricted_load, unsafe_pickle_error
+from streamckpt.convert.importers.lazy_tensors import bytes_of, lazy_tensor
+from streamckpt.convert.importers.paths import SourcePath
+from streamckpt.convert.importers.pickles import Record, restricted_load
+from streamckpt.convert.importers.untrusted import path_inside, reading_as, unsafe_pickle_error
 from streamckpt.format.boxes import Box, Shape, find_miscovered_element
+from streamckpt.format.codec.buffers import Bytes
 from streamckpt.state.compat import torch_private
 from streamckpt.state.tensors.bits import DTYPES
 
@@ -42,7 +45,7 @@ _DCP_CLASSES = {
 # What else the metadata names, in fields that an import does not read.
 _UNREAD_NAMES = {torch_private.DCP_LAYOUT, "PosixPath", "WindowsPath", "PurePosixPath", "Path"}
 
-# Where one blob is: its file's `relative_path`, its `offset` and `length`, and perhaps `transform_descriptors`.
+# Where one blob is: its file's `path`, its `offset` and `length`, and perhaps `transform_descriptors`.
 _Location = dict[str, Any]
 # The locations by the item's name and, for a shard, by its offset in the whole tensor.
 _Locations = dict[tuple[str, Shape | None], _Location]
@@ -52,43 +55,39 @@ _Locations = dict[tuple[str, Shape | None], _Location]
 class DcpShards:
     """The shards of one tensor, as its ranks saved them. `boxes` and `locations` have one item for each."""
 
-    folder: Path
+    folder: SourcePath
     dtype: torch.dtype
+    shape: Shape
     boxes: tuple[Box, ...]
     locations: list[_Location]
 
     def read(self, index: int) -> torch.Tensor:
         """Reads one shard from its file."""
-        tensor: torch.Tensor = _read_blob(self.folder, self.locations[index])
+        tensor: torch.Tensor = _read_blob(self.locations[index])
         with reading_as(self.folder, "a folder of torch.distributed.checkpoint"):
             if tensor.dtype != self.dtype or tuple(tensor.shape) != self.boxes[index].size:
                 raise ValueError("a chunk does not have the dtype and shape that the metadata gives")
         return tensor
 
-
-class _InertObject:
-    """A stand-in for an instance of any class in the metadata, which keeps the pickled state and runs no code."""
-
-    fields: Any = None
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.fields = state
+    def read_bytes(self, start: int, stop: int) -> Bytes:
+        """Reads all shards, for a range of the whole tensor. The writer uses `read`, and so joins none."""
+        whole = torch.empty(self.shape, dtype=self.dtype)
+        for index, box in enumerate(self.boxes):
+            whole[box.slices_in(Box.whole(self.shape))] = self.read(index)
+        return bytes_of(whole, start, stop)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """An unpickler that builds `_InertObject`s in place of DCP's objects, and refuses any unknown name."""
+    """An unpickler that builds `Record`s in place of DCP's objects, and refuses any unknown name."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.BytesIO(path.read_bytes()))
+    def __init__(self, path: SourcePath) -> None:
+        super().__init__(io.BytesIO(path.read_all()))
         self._path = path
 
     def find_class(self, module: str, name: str) -> Any:
         is_dcp_class = module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES
         if is_dcp_class or name in _UNREAD_NAMES:
-            return _InertObject
+            return Record
         if module == "torch" and name == "Size":
             return tuple
         if module == "torch" and name in DTYPES:
@@ -100,15 +99,9 @@ class _FlattenedContainer(dict[Any, Any]):
     """A dict or list that DCP flattened into its items, as opposed to a dict that it stored whole."""
 
 
-def read_folder(folder: Path) -> tuple[dict[Any, Any], dict[int, DcpShards]]:
-    """Reads the metadata and the plain values, but no tensor.
-
-    Returns:
-        The state as a tree in which each tensor is a stand-in that takes no memory, and the shards of each tensor by
-        its stand-in's `id`.
-    """
+def read_folder(folder: SourcePath) -> tuple[dict[Any, Any], set[str]]:
+    """Returns the state, in which each tensor is lazy, and the names of the files that hold it."""
     tree: dict[Any, Any] = {}
-    shards: dict[int, DcpShards] = {}
     metadata_path = folder / METADATA_FILE
 
     with reading_as(metadata_path, "the metadata of torch.distributed.checkpoint"):
@@ -117,24 +110,25 @@ def read_folder(folder: Path) -> tuple[dict[Any, Any], dict[int, DcpShards]]:
             (index.fields["fqn"], index.fields.get("offset")): location.fields
             for index, location in metadata["storage_data"].items()
         }
+        files = {name: path_inside(folder, name) for name in {each["relative_path"] for each in locations.values()}}
+        for location in locations.values():
+            location["path"] = files[location["relative_path"]]
+            location["path"].required_size()
         nested_keys = metadata.get("planner_data") or {}  # The keys that led to each item before it was flattened.
 
         for name, item in metadata["state_dict_metadata"].items():
             is_tensor = bool(item.fields)  # The record of a plain value has no fields.
             if is_tensor:
-                value, tensor_shards = _open_tensor(folder, name, item.fields, locations)
-                shards[id(value)] = tensor_shards
+                value = _open_tensor(folder, name, item.fields, locations)
             else:
-                value = _read_blob(folder, locations[name, None])
+                value = _read_blob(locations[name, None])
             _insert(tree, nested_keys.get(name, (name,)), value)
 
-        return {key: _restore_containers(key, value) for key, value in tree.items()}, shards
+        return {key: _restore_containers(key, value) for key, value in tree.items()}, {METADATA_FILE, *files}
 
 
-def _open_tensor(
-    folder: Path, name: str, fields: dict[str, Any], locations: _Locations
-) -> tuple[torch.Tensor, DcpShards]:
-    """Returns a stand-in with the tensor's dtype and shape, and the shards, which must cover it exactly."""
+def _open_tensor(folder: SourcePath, name: str, fields: dict[str, Any], locations: _Locations) -> torch.Tensor:
+    """Returns a lazy tensor. Its shards must cover it exactly."""
     dtype = fields["properties"].fields[0]  # TensorProperties is pickled as a tuple that begins with the dtype.
     shape = tuple(fields["size"])
 
@@ -143,22 +137,18 @@ def _open_tensor(
     if not all(box.lies_in(shape) for box in boxes) or find_miscovered_element(shape, boxes) is not None:
         raise ValueError(f"the chunks of {name} do not cover it exactly")
 
-    stand_in = torch.empty((), dtype=dtype).expand(shape)
     shard_locations = [locations[name, box.offset] for box in boxes]
-    return stand_in, DcpShards(folder, dtype, boxes, shard_locations)
+    return lazy_tensor(dtype, shape, DcpShards(folder, dtype, shape, boxes, shard_locations))
 
 
-def _read_blob(folder: Path, location: _Location) -> Any:
+def _read_blob(location: _Location) -> Any:
     """Reads one plain value or one shard."""
-    path = path_inside(folder, location["relative_path"])
-    with reading_as(path, "a file of torch.distributed.checkpoint"), path.open("rb") as file:
-        file.seek(location["offset"])
-        data = file.read(location["length"])
+    path = location["path"]
+    with reading_as(path, "a file of torch.distributed.checkpoint"):
+        data = path.read(location["offset"], location["offset"] + location["length"]).tobytes()
         for transform in location.get("transform_descriptors") or ():
             if transform != _ZSTD_TRANSFORM:
-                raise UnsupportedValueError(
-                    f"{printable(str(path))} went through {printable(transform)}, which is unknown."
-                )
+                raise UnsupportedValueError(f"{path} went through {printable(transform)}, which is unknown.")
             data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
         return restricted_load(io.BytesIO(data))
 

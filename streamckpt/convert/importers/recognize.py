@@ -5,16 +5,20 @@ That is what lets a live module or optimizer restore from an imported checkpoint
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.torch_version import TorchVersion
 
+from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.base.text import printable
+from streamckpt.convert.importers.contents import ImportSource
+from streamckpt.convert.importers.lazy_tensors import content_of, identity, loaded
+from streamckpt.convert.importers.pickles import Record, map_leaves
 from streamckpt.convert.importers.state_dicts import as_optimizer, entry_paths, looks_like_module
 from streamckpt.format.entries import Module, Optimizer, Slot
-from streamckpt.format.names import EntryPath, Patterns, encode_key
+from streamckpt.format.names import RANDOM_STATE_KEY, EntryPath, Patterns, encode_key, show_path
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.adapters.module import PretrainedConfigs
 from streamckpt.state.adapters.optimizer import GROUPS, PARAMS, STATE, UNKNOWN_TYPE, settings_of
@@ -24,6 +28,7 @@ from streamckpt.state.snapshot.options import CaptureOptions
 from streamckpt.state.snapshot.recorder import CaptureContext, CapturedState
 from streamckpt.state.tensors.bits import DTYPE_NAMES
 from streamckpt.state.values.container_types import items_of
+from streamckpt.state.values.containers import split_container
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 # The contents of a module's state dict, by their paths within the module.
@@ -33,17 +38,33 @@ _Weights = dict[EntryPath, Any]
 _DEFAULT_MODULE = ("model",)
 
 
-def recognize(tree: dict[Any, Any], known_modules: Mapping[int, PretrainedConfigs]) -> CapturedState:
-    """Captures `tree`. `known_modules` has the configs of each dict that is known to be a module, by its `id`."""
-    walker = _StateDictWalker(tree, known_modules)
-    walker.children((), tree, CaptureContext())
-    return walker.finish()
+def recognize(source: ImportSource) -> tuple[CapturedState, dict[int, torch.Tensor]]:
+    """Captures the source's state.
+
+    Returns:
+        The capture, in which a stand-in has the place of each lazy tensor, and the lazy tensors by entry index.
+    """
+    walker = _StateDictWalker(source)
+    walker.walk(source.state)
+    for name, random_state in source.random_state.items():
+        walker.recorder.add_value((RANDOM_STATE_KEY, name), random_state, CaptureContext(role="random"))
+    captured = walker.finish()
+
+    lazy_tensors = {}
+    for index, tensor in captured.sources.items():
+        if tensor.views and tensor.views[0].data_ptr() in walker.lazy_tensors:
+            lazy_tensors[index] = walker.lazy_tensors[tensor.views[0].data_ptr()]
+    return captured, lazy_tensors
 
 
 class _StateDictWalker(StateWalker):
-    """A `StateWalker` that treats the state dict of a module or an optimizer as the object itself."""
+    """A `StateWalker` that treats the state dict of a module or an optimizer as the object itself.
 
-    def __init__(self, tree: dict[Any, Any], known_modules: Mapping[int, PretrainedConfigs]) -> None:
+    Attributes:
+        lazy_tensors: The lazy tensors so far, by the address of the stand-in that was recorded for each.
+    """
+
+    def __init__(self, source: ImportSource) -> None:
         no_patterns = Patterns(None, "")
         options = CaptureOptions(
             overlap="none",
@@ -51,33 +72,63 @@ class _StateDictWalker(StateWalker):
             per_rank=no_patterns,
             exclude=no_patterns,
             trainable_only=False,
+            attached=source.attached,
         )
         no_live_objects = StateIndex({}, None)
         super().__init__(no_live_objects, options)
-        self._known_modules = known_modules
+        self.lazy_tensors: dict[int, torch.Tensor] = {}
+        self._stand_ins: dict[Hashable, torch.Tensor] = {}
+        self._configs: dict[EntryPath, PretrainedConfigs] = {
+            (encode_key(name),): configs for name, configs in source.modules.items()
+        }
+        self._module_of_optimizer: dict[EntryPath, EntryPath] = {
+            (encode_key(optimizer),): (encode_key(module),) for optimizer, module in source.module_of_optimizer.items()
+        }
         # They are found ahead of the walk, since an optimizer may come before the module that has its parameters.
-        self._module_dicts = _find_modules(tree, known_modules)
+        self._module_dicts = _find_modules(source.state, self._configs)
 
     def visit(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         if path in self._module_dicts:
-            configs = self._known_modules.get(id(value), PretrainedConfigs())
-            self._add_module_dict(path, configs)
+            self._add_module_dict(path)
             return
 
         optimizer = as_optimizer(value)
         if optimizer:
             self._add_optimizer_dict(path, optimizer)
-        elif isinstance(value, TorchVersion):
-            super().visit(path, str(value), context)
         else:
-            super().visit(path, value, context)
+            self._visit_as_it_is(path, value, context)
 
-    def _add_module_dict(self, path: EntryPath, configs: PretrainedConfigs) -> None:
+    def _visit_as_it_is(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
+        if isinstance(value, Record):
+            raise UnsupportedValueError(
+                f"{show_path(path)} is an instance of {printable(value.class_name)}, which only its code can build.",
+                remedy="If you trust it, load it yourself and pass its tensors and plain values to streamckpt.save.",
+            )
+        if content_of(value) is not None:
+            value = self._stand_in_for(value)
+        elif not isinstance(value, torch.Tensor) and split_container(value) is None:
+            # It is stored as one value, with any small tensors in it, as a Namespace is.
+            value = map_leaves(value, lambda leaf: leaf if content_of(leaf) is None else loaded(leaf))
+        super().visit(path, value, context)
+
+    def _stand_in_for(self, lazy: torch.Tensor) -> torch.Tensor:
+        """A CPU tensor of the same dtype, shape and kind that has only one element of memory. Tied ones share it."""
+        if identity(lazy) not in self._stand_ins:
+            stand_in = torch.empty((), dtype=lazy.dtype).expand(lazy.shape)
+            self._stand_ins[identity(lazy)] = stand_in
+            self.lazy_tensors[stand_in.data_ptr()] = lazy
+        stand_in = self._stand_ins[identity(lazy)]
+        if isinstance(lazy, torch.nn.Parameter):
+            return torch.nn.Parameter(stand_in, lazy.requires_grad)
+        return stand_in.detach().requires_grad_(lazy.requires_grad)
+
+    def _add_module_dict(self, path: EntryPath) -> None:
+        configs = self._configs.get(path, PretrainedConfigs())
         self.entries.append(Module(path=path, stateful=True, **configs._asdict()))
         for name, value in self._module_dicts[path].items():
             if isinstance(value, torch.Tensor) and value.requires_grad:
                 value = value.detach()
-            super().visit((*path, *name), value, CaptureContext(replicated=True))
+            self._visit_as_it_is((*path, *name), value, CaptureContext(replicated=True))
 
     def _add_optimizer_dict(self, path: EntryPath, state_dict: dict[str, Any]) -> None:
         extras = {key: value for key, value in state_dict.items() if key not in (STATE, GROUPS)}
@@ -121,6 +172,8 @@ class _StateDictWalker(StateWalker):
 
     def _find_optimized_module(self, optimizer_path: EntryPath, parameter_names: set[EntryPath]) -> EntryPath:
         """Returns the path of a module that has all of these parameters. One beside the optimizer is preferred."""
+        if optimizer_path in self._module_of_optimizer:
+            return self._module_of_optimizer[optimizer_path]
         candidates = [path for path, weights in self._module_dicts.items() if weights.keys() >= parameter_names]
         if not parameter_names or not candidates:
             return _DEFAULT_MODULE
@@ -130,13 +183,13 @@ class _StateDictWalker(StateWalker):
         return candidates[0]
 
 
-def _find_modules(tree: dict[Any, Any], known_ids: Collection[int]) -> dict[EntryPath, _Weights]:
+def _find_modules(tree: dict[Any, Any], known_paths: Collection[EntryPath]) -> dict[EntryPath, _Weights]:
     """Returns the weights of each module in `tree`, by the module's path."""
     modules = {}
     for path, value in _walk_containers((), tree):
         if not path:
             continue  # The tree itself is the state, and not a module in it.
-        if id(value) in known_ids or (looks_like_module(value) and not as_optimizer(value)):
+        if path in known_paths or (looks_like_module(value) and not as_optimizer(value)):
             modules[path] = {name: value[key] for key, name in entry_paths(value).items()}
     return modules
 

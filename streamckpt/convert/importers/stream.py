@@ -11,18 +11,19 @@ import numpy as np
 import torch
 
 from streamckpt.base.progress import Progress
+from streamckpt.convert.importers.lazy_tensors import bytes_of, is_read_in_ranges
 from streamckpt.engine.host.concurrency import MachineShare, codec_threads
 from streamckpt.engine.write.plan import ArenaCopy
 from streamckpt.format.codec.buffers import Bytes
-from streamckpt.state.tensors.bits import value_bits
 
 _NO_BYTES = np.empty(0, np.uint8)
+_WINDOW_BYTES = 64 << 20
 
 
 class ImportStream:
     """A `StreamSource` that has no arena, and reads each box when the writer reaches it.
 
-    Only one box is in memory at a time.
+    Only one box is in memory at a time, and of a lazy one only a window.
     """
 
     def __init__(
@@ -39,8 +40,8 @@ class ImportStream:
         self._pool = pool
         self._progress = progress
         self._threads = codec_threads(MachineShare.of_this_rank())
-        self._loaded_index: int | None = None  # Which of `copies` is in memory.
-        self._loaded_bytes: Bytes = _NO_BYTES
+        self._window_start = 0  # Where the bytes that are in memory lie in the stream.
+        self._window: Bytes = _NO_BYTES
         self._furthest = 0  # Bytes that are fetched again do not count as progress.
 
     async def fetch(self, start: int, size: int) -> Bytes:
@@ -65,24 +66,21 @@ class ImportStream:
         filled = 0
         while filled < size:
             position = start + filled
-            index = bisect.bisect(self._starts, position) - 1
-            self._load(index)
-            offset = position - self._starts[index]
-            count = min(size - filled, len(self._loaded_bytes) - offset)
-            np.copyto(data[filled : filled + count], self._loaded_bytes[offset : offset + count])
+            if not 0 <= position - self._window_start < len(self._window):
+                self._move_window(position)
+            offset = position - self._window_start
+            count = min(size - filled, len(self._window) - offset)
+            np.copyto(data[filled : filled + count], self._window[offset : offset + count])
             filled += count
         return data
 
-    def _load(self, index: int) -> None:
-        if index == self._loaded_index:
-            return
-        # The last box is dropped before the next is read, so that two are never in memory together.
-        self._loaded_index = None
-        self._loaded_bytes = _NO_BYTES
-        self._loaded_bytes = _bytes_of(self._read_box(self._copies[index]))
-        self._loaded_index = index
-
-
-def _bytes_of(tensor: torch.Tensor) -> Bytes:
-    elements = value_bits(tensor.detach()).numpy()
-    return np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
+    def _move_window(self, position: int) -> None:
+        self._window = _NO_BYTES  # It is dropped before the next is read, so that two are never in memory together.
+        index = bisect.bisect(self._starts, position) - 1
+        box = self._read_box(self._copies[index])
+        start = position - self._starts[index]
+        stop = box.nbytes
+        if is_read_in_ranges(box):
+            stop = min(stop, start + _WINDOW_BYTES)
+        self._window = bytes_of(box, start, stop)
+        self._window_start = position

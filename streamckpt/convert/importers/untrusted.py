@@ -6,18 +6,16 @@ No pickle may run code, no index may lead out of its folder, and bad bytes end i
 from __future__ import annotations
 
 import contextlib
+import json
 import pickle
 import re
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Any
-
-import torch
-from torch.torch_version import TorchVersion
+from pathlib import PurePosixPath
+from typing import Any
 
 from streamckpt.base.errors import CheckpointError, CorruptCheckpointError, UnsupportedValueError
 from streamckpt.base.text import printable
+from streamckpt.convert.importers.paths import SourcePath
 
 # How torch's restricted loader names a class or function that it refuses.
 _REFUSED_NAME = re.compile(r"GLOBAL (\S+)")
@@ -25,7 +23,7 @@ _MAX_REASON_LENGTH = 200
 
 
 @contextlib.contextmanager
-def reading_as(path: Path, kind: str) -> Iterator[None]:
+def reading_as(path: SourcePath, kind: str) -> Iterator[None]:
     """Turns any error in the block into a `CheckpointError` that says that `path` is not `kind`.
 
     It catches so much because each parser rejects bad bytes in its own way.
@@ -39,31 +37,34 @@ def reading_as(path: Path, kind: str) -> Iterator[None]:
         if refused:
             raise unsafe_pickle_error(path, refused[1]) from None
         raise CorruptCheckpointError(
-            f"{printable(str(path))} is not {kind} that the restricted loader reads.",
+            f"{path} is not {kind} that the restricted loader reads.",
             remedy="It may be damaged, or be TorchScript or a pickle of protocol 4 or later.",
         ) from None
     except Exception as error:
-        reason = printable(f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH])
-        raise CorruptCheckpointError(f"{printable(str(path))} cannot be read as {kind} ({reason}).") from None
+        raise CorruptCheckpointError(f"{path} cannot be read as {kind} ({describe_error(error)}).") from None
 
 
-def unsafe_pickle_error(path: Path, needed_name: str) -> UnsupportedValueError:
+def describe_error(error: Exception) -> str:
+    """A parser's error as a short text that is safe to show."""
+    return printable(f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH])
+
+
+def unsafe_pickle_error(path: SourcePath, needed_name: str) -> UnsupportedValueError:
     """The error for a pickle that names a class or function which is not known to be harmless."""
     return UnsupportedValueError(
-        f"{printable(str(path))} is a pickle that needs {printable(needed_name)}, and loading that could run any code.",
+        f"{path} is a pickle that needs {printable(needed_name)}, and loading that could run any code.",
         remedy="If you trust it, load it yourself and pass its tensors and plain values to streamckpt.save.",
     )
 
 
-def restricted_load(file: Path | IO[bytes], **options: Any) -> Any:
-    """Calls `torch.load` for the CPU, and allows only tensors, plain values and a saved `torch.__version__`."""
-    with warnings.catch_warnings(), torch.serialization.safe_globals([TorchVersion]):
-        warnings.simplefilter("ignore")
-        return torch.load(file, map_location="cpu", weights_only=True, **options)
-
-
-def path_inside(folder: Path, name: object) -> Path:
+def path_inside(folder: SourcePath, name: object) -> SourcePath:
     """Returns the path of a file that an index in `folder` names. Raises if the name leads out of the folder."""
-    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-        raise CorruptCheckpointError(f"{printable(str(folder))} names a file outside itself.")
+    if not isinstance(name, str) or not name or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise CorruptCheckpointError(f"{folder} names a file outside itself.")
     return folder / name
+
+
+def read_json(path: SourcePath) -> dict[str, Any]:
+    """Returns the JSON object in a file."""
+    with reading_as(path, "JSON"):
+        return dict(json.loads(path.read_all()))

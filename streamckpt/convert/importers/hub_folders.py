@@ -1,0 +1,209 @@
+"""The reader of the folders that `save_pretrained` writes: of transformers, diffusers and PEFT."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import torch
+
+from streamckpt.base.errors import UsageError
+from streamckpt.base.text import list_some, printable
+from streamckpt.convert.importers import hub_classes
+from streamckpt.convert.importers.contents import Folder, ImportSource
+from streamckpt.convert.importers.untrusted import read_json, reading_as
+from streamckpt.convert.importers.weight_files import read_weights
+from streamckpt.format.pretrained import HubLayout, KeyPairs
+from streamckpt.state.adapters.module import PretrainedConfigs
+from streamckpt.state.values.attachments import MAX_FILE_BYTES, is_safe_file_name
+
+CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+PIPELINE_FILE = "model_index.json"
+_GENERATION_CONFIG_FILE = "generation_config.json"
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_MAX_CODE_BYTES = 8 << 20  # The code is in meta.json.
+
+# One of several files of weights, such as model-00002-of-00005.safetensors.
+SHARD = re.compile(r".+-[0-9]+-of-(?P<count>[0-9]+)(\.[^.]+)?\.(safetensors|bin)")
+_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")  # In order of preference.
+_WEIGHTS = re.compile(
+    rf"(?P<stem>{'|'.join(_STEMS)})(\.(?P<variant>[^.]+))?\.(?P<format>safetensors|bin)"
+    r"(?P<index>\.index(\.(?P<index_variant>[^.]+))?\.json)?"
+)
+# The files of a tokenizer or processor, and the model's card and licence. Other text may hold a user's secrets.
+_SMALL_FILE = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|normalizer|tekken|audio_tokenizer).*"
+    r"\.(json|txt|jinja|v[0-9]+)"
+    r"|.*(processor|tokenizer|scheduler)_config\.json|.*(vocab|_maps)\.json|vocab-.*|dict\.txt|emoji\.json"
+    r"|.*\.(model|spm|tiktoken|vocab|codes|tokenizer)|README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.(md|txt))?"
+)
+
+# What is looked for where a folder cannot be listed.
+USUAL_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
+    *(CONFIG_FILE, _GENERATION_CONFIG_FILE, ADAPTER_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "chat_template.jinja"),
+)
+
+
+def variant_of(name: str) -> str | None:
+    """The variant in the name of a model's weights or index, such as "fp16", or "". None for any other name."""
+    match = _WEIGHTS.fullmatch(name)
+    if match is None or SHARD.fullmatch(name):
+        return None
+    return match["variant"] or match["index_variant"] or ""
+
+
+def find_weights(folder: Folder) -> str | None:
+    """The name of the file of weights, or of the index, that `from_pretrained` would open. Or of the only variant."""
+    names = [name for name in folder.names if variant_of(name) is not None]
+    plain = [name for name in names if not variant_of(name)]
+    if not plain and len(set(map(variant_of, names))) > 1:
+        raise UsageError(
+            f"{folder.path} has several variants of its weights: {list_some(map(printable, names))}.",
+            remedy="Name one of those files as the source.",
+        )
+    return min(plain or names, key=_preference, default=None)
+
+
+def _preference(name: str) -> tuple[bool, bool, int, bool]:
+    match = _WEIGHTS.fullmatch(name)
+    assert match is not None
+    is_adapter = match["stem"] == "adapter_model"
+    return is_adapter, match["format"] != "safetensors", _STEMS.index(match["stem"]), bool(match["index"])
+
+
+def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str) -> None:
+    """Adds the model or adapter in `folder` as the module `name`."""
+    weights, files = read_weights(folder.path / weights_file)
+    for file in files:
+        folder.take(file)
+    if weights_file.startswith("adapter_model") and ADAPTER_CONFIG_FILE in folder.names:
+        configs = _adapter_configs(folder)._replace(adapter_keys=tuple((key, key) for key in weights))
+        source.add_module(name, weights, configs)
+        return
+
+    configs = _model_configs(folder)
+    if configs.config is not None:
+        try:
+            model = _build_class(configs)
+        except hub_classes.NoClassError as error:
+            configs = configs._replace(hub_layout=HubLayout())
+            if any(re.search(r"\.experts\.[0-9]+\.", key) for key in weights):
+                source.notes.append(
+                    f"The experts of {printable(name)} stay apart as in the files, since {error}. "
+                    "They do not load into a class that fuses them."
+                )
+        else:
+            with reading_as(folder.path / weights_file, f"the weights of a {type(model).__name__}"):
+                weights, described = hub_classes.fit_to_class(model, weights)
+            configs = _with_files(described, configs)
+    source.add_module(name, weights, configs)
+
+
+def describe_state_dict(folder: Folder, weights: dict[str, Any]) -> PretrainedConfigs:
+    """The configs in `folder`, for a state dict that came straight from the model, as DeepSpeed's and FSDP's do."""
+    if ADAPTER_CONFIG_FILE in folder.names:
+        return _adapter_configs(folder)
+    configs = _model_configs(folder)
+    if configs.config is None:
+        return configs
+    try:
+        return _with_files(hub_classes.describe(_build_class(configs), weights), configs)
+    except hub_classes.NoClassError:
+        return configs
+
+
+def _build_class(configs: PretrainedConfigs) -> Any:
+    if configs.code:
+        raise hub_classes.NoClassError("the folder has its own code in .py files")
+    return hub_classes.build_class(configs.config or "{}")
+
+
+def _with_files(described: PretrainedConfigs, files: PretrainedConfigs) -> PretrainedConfigs:
+    return described._replace(config=files.config, generation_config=files.generation_config)
+
+
+def _adapter_configs(folder: Folder) -> PretrainedConfigs:
+    return PretrainedConfigs(adapter_config=_take_json(folder, ADAPTER_CONFIG_FILE))
+
+
+def _model_configs(folder: Folder) -> PretrainedConfigs:
+    config = _take_json(folder, CONFIG_FILE)
+    has_own_code = config is not None and "auto_map" in json.loads(config)
+    return PretrainedConfigs(
+        config=config,
+        generation_config=_take_json(folder, _GENERATION_CONFIG_FILE),
+        code=_take_code(folder) if has_own_code else (),
+    )
+
+
+def _take_json(folder: Folder, name: str) -> str | None:
+    return json.dumps(read_json(folder.take(name))) if name in folder.names else None
+
+
+def _take_code(folder: Folder) -> KeyPairs:
+    """The texts of the Python files that the config's `auto_map` names, and of those that they import from here."""
+    auto_map = json.dumps(read_json(folder.path / CONFIG_FILE)["auto_map"])
+    wanted = [f"{module}.py" for module in re.findall(r'(?:"|--)(\w+)\.\w+"', auto_map)]
+    code: dict[str, str] = {}
+    room = _MAX_CODE_BYTES
+    for name in wanted:  # It grows as imports are found.
+        if name in code or name not in folder.names or (folder.path / name).required_size() > room:
+            continue
+        with reading_as(folder.path / name, "Python code"):
+            code[name] = folder.take(name).read_all().decode()
+        room -= len(code[name])
+        imports = re.findall(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", code[name], re.MULTILINE)
+        wanted += [f"{module or first_name}.py" for module, first_name in imports]
+    return tuple(sorted(code.items()))
+
+
+def attach_small_files(source: ImportSource, name: str, folder: Folder) -> None:
+    """Attaches the tokenizer's files and the like under `name`. What exceeds an attachment's limit is left behind."""
+    candidates = [(folder, file, file) for file in folder.untaken() if _SMALL_FILE.fullmatch(file)]
+    if _has_own_tokenizer_code(folder):
+        code = [file for file in folder.untaken() if re.fullmatch(r"(tokenization|.*processing)_\w+\.py", file)]
+        candidates += [(folder, file, file) for file in code]
+    if _TEMPLATES_FOLDER in folder.names:
+        templates = folder.take_folder(_TEMPLATES_FOLDER)
+        candidates += [(templates, file, f"{_TEMPLATES_FOLDER}/{file}") for file in templates.untaken()]
+
+    files = {}
+    room = MAX_FILE_BYTES
+    for parent, file, relative_name in candidates:
+        size = (parent.path / file).size()
+        if size is not None and size <= room and is_safe_file_name(relative_name):
+            files[relative_name] = torch.from_numpy(parent.take(file).read(0, size))
+            room -= size
+    if files:
+        source.attached[name] = files
+
+
+def _has_own_tokenizer_code(folder: Folder) -> bool:
+    configs = [name for name in folder.untaken() if name.endswith("_config.json") and _SMALL_FILE.fullmatch(name)]
+    return any(b'"auto_map"' in (folder.path / name).read_all() for name in configs)
+
+
+def add_subfolder(source: ImportSource, folder: Folder, name: str) -> bool:
+    """Adds the model in a subfolder under that folder's name. Returns False, and takes nothing, if it has none."""
+    if not any(variant_of(file) is not None for file in (folder.path / name).names()):
+        return False
+    subfolder = folder.take_folder(name)
+    weights_file = find_weights(subfolder)
+    assert weights_file is not None
+    add_model(source, name, subfolder, weights_file)
+    return True
+
+
+def add_pipeline(source: ImportSource, folder: Folder) -> None:
+    """Adds each model of a diffusers pipeline under its name, and attaches the files of its other components."""
+    index = read_json(folder.take(PIPELINE_FILE))
+    source.attach_record("model_index", index)
+    for name in folder.untaken():
+        if name in index and not add_subfolder(source, folder, name):
+            attach_small_files(source, name, folder.take_folder(name))
