@@ -49,9 +49,8 @@ def _write_sources(folder):
     dcp.save({"model": weights}, checkpoint_id=folder / "dcp")
     (folder / "hub").mkdir()
     safetensors.torch.save_model(_with_weights(weights), folder / "hub/model.safetensors")
-    return dict.fromkeys(["dense.pt", "legacy.pt", "rezipped.pt"], dense) | dict.fromkeys(
-        ["dcp", "hub", "hub/model.safetensors"], {"model": weights}
-    )
+    expected = dict.fromkeys(["dense.pt", "legacy.pt", "rezipped.pt"], dense)
+    return expected | {name: {"model": weights} for name in ("dcp", "hub", "hub/model.safetensors")}
 
 
 def _with_weights(weights):

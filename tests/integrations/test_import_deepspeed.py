@@ -8,6 +8,7 @@ import fsspec
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import streamckpt
@@ -170,3 +171,28 @@ def test_experts_and_pipelines_are_refused_by_name(tmp_path, run, call):
     assert "with mixture-of-experts layers" in call("import", tmp_path / "experts", run).err
     assert "with pipeline parallelism" in call("import", tmp_path / "pipeline", run).err
     assert not run.exists()
+
+
+def _save_with_float32_gradients(folder):
+    """For these, stage 1 has an optimizer of another class, which `zero_to_fp32.py` cannot read."""
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()), RANK=str(dist.get_rank()), WORLD_SIZE="3")
+    models.seed(0)
+    model = models.Net().bfloat16()
+    config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}
+    config["data_types"] = {"grad_accum_dtype": "fp32"}
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+    train(engine)
+    engine.save_checkpoint(folder)
+    return {
+        name: (safe_get_full_fp32_param(parameter).detach(), safe_get_full_optimizer_state(parameter, "exp_avg"))
+        for name, parameter in model.named_parameters()
+    }
+
+
+def test_stage_1_with_float32_gradients_on_three_ranks(tmp_path, run, call):
+    expected = passes_on_ranks(3, _save_with_float32_gradients, tmp_path / "theirs")[0]
+    assert call("import", tmp_path / "theirs", run).code == 0
+    model = models.Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    streamckpt.load(run, {"model": model, "model_optim": optimizer}, cast=True)
+    assert_same({name: (p.detach(), optimizer.state[p]["exp_avg"]) for name, p in model.named_parameters()}, expected)

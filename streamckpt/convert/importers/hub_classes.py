@@ -10,9 +10,11 @@ import importlib
 import importlib.util
 import json
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ from streamckpt.state.compat import transformers_loading
 from streamckpt.state.compat.transformers_loading import KeyRoute
 
 # The fields of a config by which building the model would fetch or run something from elsewhere.
-_FOREIGN_FIELD = re.compile(r"auto_map|use_pretrained_backbone|.*_implementation(_internal)?")
+_FOREIGN_FIELD = re.compile(r"auto_map|configuration_files|use_pretrained_backbone|.*_implementation(_internal)?")
 
 _Weights = dict[str, Any]
 _Routes = dict[str, KeyRoute]  # By the keys of the files.
@@ -39,19 +41,25 @@ class NoClassError(Exception):
     """A model's class cannot be built. The message says why, as a clause."""
 
 
+class OtherClassError(NoClassError):
+    """The files are not meant for a plain class of transformers."""
+
+
 def build_class(config_text: str) -> Any:
     """The model that a config.json describes, on the meta device."""
     config = json.loads(config_text, object_hook=_without_foreign_fields)
     if config.get("quantization_config"):
-        raise NoClassError("the model is quantized")
+        raise OtherClassError("the model is quantized")
+    if not config.get("architectures"):
+        raise OtherClassError("its config names no class")
     if importlib.util.find_spec("transformers") is None:
         raise NoClassError("transformers is not installed")
     try:
         transformers = importlib.import_module("transformers")
-        name = str((config.get("architectures") or ["of that config"])[0])
+        name = str(config["architectures"][0])
         cls: Any = getattr(transformers, name, None)
         if not isinstance(cls, type) or not issubclass(cls, transformers.PreTrainedModel):
-            raise NoClassError(f"transformers has no class {printable(name)}")
+            raise OtherClassError(f"transformers has no class {printable(name)}")
         with _offline(), warnings.catch_warnings(action="ignore"):
             model = _build_on_meta(cls, config)
     except NoClassError:
@@ -64,7 +72,9 @@ def build_class(config_text: str) -> Any:
 
 
 def _build_on_meta(cls: Any, config: dict[str, Any]) -> Any:
-    parsed = cls.config_class.from_dict(config)
+    with tempfile.TemporaryDirectory() as folder:  # Only from a file does it decode such values as infinity.
+        Path(folder, "config.json").write_text(json.dumps(config))
+        parsed = cls.config_class.from_pretrained(folder)
     with torch.device("meta"):
         return cls(parsed)
 

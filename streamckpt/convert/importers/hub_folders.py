@@ -32,6 +32,7 @@ _WEIGHTS = re.compile(
     rf"(?P<stem>{'|'.join(_STEMS)})(\.(?P<variant>[^.]+))?\.(?P<format>safetensors|bin)"
     r"(?P<index>\.index(\.(?P<index_variant>[^.]+))?\.json)?"
 )
+_ADAPTER_IN_KEY = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # PEFT leaves this out of its files' keys.
 # The files of a tokenizer or processor, and the model's card and licence. Other text may hold a user's secrets.
 _SMALL_FILE = re.compile(
     r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|normalizer|tekken|audio_tokenizer).*"
@@ -82,7 +83,7 @@ def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str
     weights, files = read_weights(folder.path / weights_file)
     for file in files:
         folder.take(file)
-    if weights_file.startswith("adapter_model") and ADAPTER_CONFIG_FILE in folder.names:
+    if _is_adapter(folder, weights_file):
         configs = _adapter_configs(folder)._replace(adapter_keys=tuple((key, key) for key in weights))
         source.add_module(name, weights, configs)
         return
@@ -93,10 +94,11 @@ def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str
             model = _build_class(configs)
         except hub_classes.NoClassError as error:
             configs = configs._replace(hub_layout=HubLayout())
-            if any(re.search(r"\.experts\.[0-9]+\.", key) for key in weights):
+            has_experts = any(re.search(r"\.experts\.[0-9]+\.", key) for key in weights)
+            if has_experts or not isinstance(error, hub_classes.OtherClassError):
                 source.notes.append(
-                    f"The experts of {printable(name)} stay apart as in the files, since {error}. "
-                    "They do not load into a class that fuses them."
+                    f"The tensors of {printable(name)} stay as they are in the files, since {error}. "
+                    "They do not fit a class that fuses or rearranges them, as those of most mixtures of experts do."
                 )
         else:
             with reading_as(folder.path / weights_file, f"the weights of a {type(model).__name__}"):
@@ -107,8 +109,10 @@ def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str
 
 def describe_state_dict(folder: Folder, weights: dict[str, Any]) -> PretrainedConfigs:
     """The configs in `folder`, for a state dict that came straight from the model, as DeepSpeed's and FSDP's do."""
-    if ADAPTER_CONFIG_FILE in folder.names:
-        return _adapter_configs(folder)
+    weights_file = find_weights(folder) or ""
+    if _is_adapter(folder, weights_file):
+        in_file, _ = read_weights(folder.path / weights_file)
+        return _adapter_configs(folder)._replace(adapter_keys=_pair_with_adapter_file(weights, in_file))
     configs = _model_configs(folder)
     if configs.config is None:
         return configs
@@ -118,9 +122,23 @@ def describe_state_dict(folder: Folder, weights: dict[str, Any]) -> PretrainedCo
         return configs
 
 
+def _is_adapter(folder: Folder, weights_file: str) -> bool:
+    return weights_file.startswith("adapter_model") and ADAPTER_CONFIG_FILE in folder.names
+
+
+def _pair_with_adapter_file(weights: dict[str, Any], in_file: dict[str, Any]) -> KeyPairs:
+    """The (key, key in the adapter's file) pairs. What only the file has is added to `weights`."""
+    key_of = {_ADAPTER_IN_KEY.sub("", key): key for key in weights}
+    for file_key, tensor in in_file.items():
+        if file_key not in key_of and tensor.numel():  # ZeRO-3 may have left an empty placeholder there.
+            weights[file_key] = tensor
+            key_of[file_key] = file_key
+    return tuple((key_of[file_key], file_key) for file_key in in_file if file_key in key_of)
+
+
 def _build_class(configs: PretrainedConfigs) -> Any:
     if configs.code:
-        raise hub_classes.NoClassError("the folder has its own code in .py files")
+        raise hub_classes.OtherClassError("the folder has its own code in .py files")
     return hub_classes.build_class(configs.config or "{}")
 
 

@@ -148,5 +148,5 @@ def _numpy_dtype(record: Record) -> np.dtype[Any]:
     code = record.arguments[0]
     if not _PLAIN_DTYPE.fullmatch(code):
         raise pickle.UnpicklingError(f"GLOBAL numpy.dtype({code!r})")  # As the loader words its own refusals.
-    byte_order = record.fields[1]
-    return np.dtype(code).newbyteorder(byte_order)
+    dtype: np.dtype[Any] = np.dtype(code)
+    return dtype.newbyteorder(record.fields[1])

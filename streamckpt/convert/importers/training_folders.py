@@ -68,7 +68,7 @@ def read_folder(folder: Folder) -> ImportSource:
     hub_folders.attach_small_files(source, "tokenizer", folder)
     if source.kind != "DeepSpeed":  # Its other folders are other steps.
         _add_others(source, folder)
-    if source.kind == "Trainer" and not source.modules:
+    if source.kind == "Trainer" and not source.modules and "model" not in source.state:
         raise CheckpointNotFoundError(
             f"{folder.path} has a Trainer's state, but no weights.",
             remedy="Bring all of its files together, from every node that wrote some.",
@@ -108,7 +108,10 @@ def _add_engines(source: ImportSource, folder: Folder) -> None:
             tags[_numbered("model", match)] = name
     if _LATEST_FILE in folder.names:
         latest = deepspeed_folders.read_latest(folder.take(_LATEST_FILE))
-        tags = tags or {"model": latest}
+        if latest in folder.names or hub_folders.find_weights(folder) is None:
+            tags = tags or {"model": latest}
+        else:  # Many models are published so.
+            source.notes.append(f"DeepSpeed's folder {printable(latest)}, with the optimizer, is not in the source.")
     for script in deepspeed_folders.SCRIPT_FILES:
         folder.take(script)
 
@@ -181,9 +184,9 @@ def _read_object(folder: Folder, file: str, kind: str) -> Any:
 def _advising_to_move(path: SourcePath) -> Iterator[None]:
     try:
         yield
-    except UnsupportedValueError as error:
+    except (UnsupportedValueError, CorruptCheckpointError) as error:
         remedy = f"{error.remedy or ''} To import the rest, move {printable(path.name)} out of the folder.".strip()
-        raise UnsupportedValueError(error.reason, remedy=remedy) from None
+        raise type(error)(error.reason, remedy=remedy) from None
 
 
 def _add_others(source: ImportSource, folder: Folder) -> None:
@@ -221,7 +224,7 @@ def _add_random_states(source: ImportSource, folder: Folder) -> None:
 
 def _read_random_state(path: SourcePath) -> randomness.GlobalStates:
     """The Trainer and Accelerate store the same states under different keys."""
-    with reading_as(path, "random states"):
+    with _advising_to_move(path), reading_as(path, "random states"):
         saved = read_file(path)
         numpy_generator = np.random.RandomState(0)
         numpy_generator.set_state(saved.get("numpy") or saved["numpy_random_seed"])

@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 from streamckpt.base.text import list_some, printable
 from streamckpt.format.entries import Module
 from streamckpt.format.pretrained import PROMPT_ENCODER
+from streamckpt.state.adapters import registry
+from streamckpt.state.adapters.huggingface.probing import Disguised
 from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
-from streamckpt.state.compat import huggingface_private, transformers_loading
+from streamckpt.state.compat import diffusers_loading, huggingface_private, transformers_loading
 from streamckpt.state.compat.class_names import is_a
 
 log = logging.getLogger("streamckpt")
 
+_PRETRAINED_MODEL = ("transformers", "PreTrainedModel")
 # The keys that PEFT's files have for a prompt encoder's weights.
 _PROMPT_KEYS = {
     f"{PROMPT_ENCODER}embedding.weight": "prompt_embeddings",
@@ -44,12 +47,15 @@ class KeyFit(NamedTuple):
 
 
 def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
-    """For any module but a transformers or PEFT model, the result changes nothing."""
-    model = next((module for path, module, _ in view.described() if not path), None)
-    if model is not None and saved.adapter_config:
-        return _fit_adapter(view.configs()[()], live_keys, saved_keys)
-    if is_a(model, "transformers", "PreTrainedModel") and transformers_loading.is_available(model):
-        return _fit_model(model, saved, live_keys, saved_keys)
+    """For any module but a model of transformers, PEFT or diffusers, the result changes nothing."""
+    if saved.adapter_config:
+        return _fit_adapter(view.configs().get((), PretrainedConfigs()), live_keys, saved_keys)
+    for model in (module for module, _, path in view.tree.nodes if not path):  # The model, and its wrappers.
+        if is_a(model, *_PRETRAINED_MODEL) and transformers_loading.is_available(model):
+            return _fit_model(model, saved, live_keys, saved_keys)
+        if is_a(model, "diffusers", "ModelMixin"):
+            renamed, ignored = diffusers_loading.fit_keys(model, saved_keys - live_keys)
+            return KeyFit({old: new for old, new in renamed.items() if new not in saved_keys}, ignored)
     return KeyFit({})
 
 
@@ -58,19 +64,25 @@ def _fit_adapter(live: PretrainedConfigs, live_keys: set[str], saved_keys: set[s
     if not live.adapter_config:
         return KeyFit({})
     renamed = {}
+    copies = set()  # DeepSpeed's folder has the model's own keys too.
     for key, file_key in live.adapter_keys:
         file_key = _PROMPT_KEYS.get(file_key, file_key)
-        if file_key in saved_keys and key in live_keys and key not in saved_keys:
+        if file_key == key or file_key not in saved_keys or key not in live_keys:
+            continue
+        if key in saved_keys:
+            copies.add(file_key)
+        else:
             renamed[file_key] = key
     needed = {key for key, _ in live.adapter_keys if live.adapter_name in key.split(".")}
-    return KeyFit(renamed, spared=live_keys - needed)
+    return KeyFit(renamed, ignored=copies - renamed.keys(), spared=live_keys - needed)
 
 
 def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
     missing = live_keys - saved_keys
     renamed = {}
     unexpected = {}  # By the key that from_pretrained would report, the saved key.
-    for file_key, route in transformers_loading.route_keys(model, live_keys, saved_keys - live_keys).items():
+    routes = transformers_loading.route_keys(_with_own_classes(model), live_keys, saved_keys - live_keys)
+    for file_key, route in routes.items():
         if route.converter is None and route.key in missing:
             renamed[file_key] = route.key
             missing.remove(route.key)
@@ -80,12 +92,25 @@ def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[s
     required, reported = transformers_loading.not_ignored(model, missing, unexpected)
     required -= set(huggingface_private.keys_not_saved(model))
     required -= {key for key in required if key.endswith("num_batches_tracked")}  # Older files lack it.
-    if reported and _is_built_as_saved(model, saved):
+    tied = {key for pair in getattr(model, "all_tied_weights_keys", {}).items() for key in pair}
+    is_complete = required <= tied  # Otherwise what is left over may be what is missing, in another form.
+    if reported and is_complete and _is_built_as_saved(model, saved):
         names = list_some(map(printable, sorted(reported)))
         log.warning("%s has no use for these imported weights: %s", type(model).__name__, names)
         reported = set()
     ignored = [file_key for key, file_key in unexpected.items() if key not in reported]
     return KeyFit(renamed, ignored, spared=missing - required)
+
+
+def _with_own_classes(model: Any) -> Any:
+    """transformers looks a submodule's conversions up by its class, which FSDP swaps for one of its own."""
+    submodules = []
+    for name, module in model.named_modules():
+        if is_a(module, *_PRETRAINED_MODEL):
+            blank = object.__new__(registry.own_class(module))
+            vars(blank).update(vars(module))
+            submodules.append((name, blank))
+    return Disguised(model, named_modules=lambda: submodules)
 
 
 def _is_built_as_saved(model: Any, saved: Module) -> bool:

@@ -1,0 +1,252 @@
+"""`streamckpt import` of the folders that `save_pretrained` wrote, against `from_pretrained`."""
+
+import json
+import shutil
+import sys
+
+import diffusers
+import huggingface_hub
+import peft
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.distributed.fsdp import fully_shard
+
+import streamckpt
+from tests.support.compare import assert_same, assert_same_items, full
+from tests.support.pretrained import FAMILIES, disturbed, output_of, tensors_in, tiny
+from tests.support.ranks import passes_on_ranks
+
+
+def _assert_loads_as_from_pretrained(run, folder, cls, **options):
+    expected = cls.from_pretrained(folder, **options)
+    model = cls(cls.config_class.from_pretrained(folder))
+    assert streamckpt.load(run, {"model": model}).unexpected == []
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_loads_strictly_into_its_class_and_merges_back(tmp_path, run, call, family):
+    model = tiny(family)
+    model.save_pretrained(tmp_path / "hub", max_shard_size="20KB")
+    imported = call("import", tmp_path / "hub", run, "--json").json
+    assert (imported["left_behind"], imported["notes"]) == ([], [])
+    _assert_loads_as_from_pretrained(run, tmp_path / "hub", type(model))
+
+    streamckpt.merge(run, tmp_path / "back", format="huggingface")
+    assert_same_items(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "hub"))
+
+
+def _write_as_old_hub_files(model, folder, rename, extra):
+    model.save_pretrained(folder)
+    weights = {rename(key): tensor for key, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(weights | extra, folder / "model.safetensors", {"format": "pt"})
+
+
+def _old_gpt2(folder):
+    masks = {f"h.{layer}.attn.bias": torch.ones(1, 1, 4, 4) for layer in range(2)}
+    _write_as_old_hub_files(tiny("gpt2"), folder, lambda key: key.removeprefix("transformer."), masks)
+    return transformers.GPT2LMHeadModel
+
+
+def _old_bert(folder):
+    def rename(key):
+        return key.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+
+    unused = {"bert.pooler.dense.bias": torch.ones(16), "bert.embeddings.position_ids": torch.arange(512)[None]}
+    _write_as_old_hub_files(tiny("bert"), folder, rename, unused)
+    return transformers.BertForMaskedLM
+
+
+@pytest.mark.parametrize("write", [_old_gpt2, _old_bert])
+def test_legacy_keys_load_strictly_and_stay_as_stored(tmp_path, run, call, write):
+    cls = write(tmp_path / "hub")
+    assert call("import", tmp_path / "hub", run).code == 0
+    _assert_loads_as_from_pretrained(run, tmp_path / "hub", cls)
+    assert_same_items(dict(streamckpt.load(run).state["model"]), tensors_in(tmp_path / "hub"))
+
+    smaller = cls(cls.config_class.from_pretrained(tmp_path / "hub", num_hidden_layers=1))
+    with pytest.raises(streamckpt.StateMismatchError, match="Not in the state"):
+        streamckpt.load(run, {"model": smaller})
+    larger = cls(cls.config_class.from_pretrained(tmp_path / "hub", num_hidden_layers=3))
+    with pytest.raises(streamckpt.StateMismatchError, match="Not in the checkpoint"):
+        streamckpt.load(run, {"model": larger})
+
+
+def test_the_ways_around_a_missing_prefix_still_work(tmp_path, run, call):
+    cls = _old_gpt2(tmp_path / "hub")
+    assert call("import", tmp_path / "hub", run).code == 0
+    expected = cls.from_pretrained(tmp_path / "hub")
+
+    renamed = cls(expected.config)
+    streamckpt.load(run, {"model": renamed}, rename={"model": "model.transformer"}, strict=False)
+    by_its_base = cls(expected.config)
+    streamckpt.load(run, {"model": by_its_base.transformer}, strict=False)
+    for model in (renamed, by_its_base):
+        assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-bert/bert-base-uncased"])
+def test_a_real_model_that_is_in_the_hubs_cache(run, call, name):
+    weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{name} has not been downloaded")
+    folder = weights.removesuffix("/model.safetensors")
+    assert call("import", folder, run).code == 0
+    cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    _assert_loads_as_from_pretrained(run, folder, cls)
+
+
+def _load_sharded(runs):
+    results = {}
+    for family, run in runs.items():
+        model = fully_shard(tiny(family, seed=1 + dist.get_rank()))
+        streamckpt.load(run, {"model": model})
+        results[family] = {key: full(tensor) for key, tensor in model.state_dict().items()}
+    return results
+
+
+def test_renamed_and_fused_keys_load_into_a_sharded_model(tmp_path, call):
+    runs = {family: tmp_path / f"{family}-run" for family in ("llava", "mixtral")}
+    for family, run in runs.items():
+        tiny(family).save_pretrained(tmp_path / family)
+        assert call("import", tmp_path / family, run).code == 0
+    assert_same(passes_on_ranks(2, _load_sharded, runs)[0], {each: dict(tiny(each).state_dict()) for each in runs})
+
+
+def test_without_transformers_experts_stay_apart_and_it_says_so(tmp_path, run, call, monkeypatch):
+    tiny("mixtral").save_pretrained(tmp_path / "hub")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert "since transformers is not installed" in call("import", tmp_path / "hub", run).out
+    assert_same_items(dict(streamckpt.load(run).state["model"]), tensors_in(tmp_path / "hub"))
+
+
+def test_variants_an_index_and_one_shard(tmp_path, run, call):
+    folder = tmp_path / "hub"
+    model = tiny("llama")
+    model.save_pretrained(folder, variant="a", max_shard_size="8KB")
+    assert call("import", folder, run, "--json").json["left_behind"] == []
+    _assert_loads_as_from_pretrained(run, folder, type(model), variant="a")
+
+    shards = sorted(path.name for path in folder.glob("*-of-*"))
+    refused = call("import", folder / shards[1], run, "--overwrite")
+    assert refused.code == 2
+    assert all(name in refused.err for name in shards)
+
+    tiny("llama", seed=1).save_pretrained(tmp_path / "other", variant="fp16")
+    shutil.copy(tmp_path / "other/model.fp16.safetensors", folder)
+    assert "several variants" in call("import", folder, run, "--overwrite").err
+    for file, variant in (("model.fp16.safetensors", "fp16"), ("model.safetensors.index.a.json", "a")):
+        assert call("import", folder / file, run, "--overwrite", "--json").json["left_behind"]
+        _assert_loads_as_from_pretrained(run, folder, type(model), variant=variant)
+
+    (folder / shards[0]).unlink()
+    assert f"{shards[0]} is missing" in call("import", folder / "model.safetensors.index.a.json", tmp_path / "new").err
+
+
+def _tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    templates = {"default": "{{ messages[0].content }}", "tools": "tools"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="?", chat_template=templates)
+
+
+def test_the_tokenizer_and_own_code_come_along_and_the_rest_is_named(tmp_path, run, call):
+    folder = tmp_path / "hub"
+    tiny("llama").save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModel": "pebble.Pebble"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    trap = f"from .helper import x\nopen({str(tmp_path / 'ran')!r}, 'w')\n"
+    for name in ("pebble.py", "helper.py", "train.py", "secrets.json", "model.onnx"):
+        (folder / name).write_text(trap)
+
+    assert "Left behind: model.onnx, secrets.json, train.py" in call("import", folder, run).out
+    assert not (tmp_path / "ran").exists()
+    streamckpt.merge(run, tmp_path / "back")
+    assert sorted(path.name for path in (tmp_path / "back").glob("*.py")) == ["helper.py", "pebble.py"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
+    assert tokenizer("b a c").input_ids == [2, 1, 0]
+    assert tokenizer.chat_template == _tokenizer().chat_template
+
+
+def _adapters():
+    """By name, a function, since PEFT changes the configs that it is given."""
+    task = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    return {
+        "lora": lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True, modules_to_save=["lm_head"]),
+        "embedding": lambda: peft.LoraConfig(r=2, target_modules=["embed_tokens"]),
+        "tokens": lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[3, 4]),
+        "ia3": lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]),
+        "vera": lambda: peft.VeraConfig(r=2, target_modules=["q_proj"]),
+        "prompt": lambda: peft.PromptTuningConfig(**task),
+        "prefix": lambda: peft.PrefixTuningConfig(**task),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("method", _adapters())
+def test_an_adapter_loads_into_a_peft_model_and_merges_back(tmp_path, run, call, method):
+    make_config = _adapters()[method]
+    disturbed(peft.get_peft_model(tiny("llama"), make_config())).save_pretrained(tmp_path / "adapter")
+    expected = output_of(peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "adapter"))
+    assert call("import", tmp_path / "adapter", run, "--json").json["kind"] == "PEFT"
+
+    model = peft.get_peft_model(tiny("llama"), make_config(), adapter_name="other").eval()
+    streamckpt.load(run, {"model": model})
+    assert_same(output_of(model), expected)
+
+    streamckpt.merge(run, tmp_path / "back")
+    assert_same_items(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "adapter"))
+    assert_same(output_of(peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "back")), expected)
+
+
+def test_an_adapter_loads_after_add_adapter_and_not_into_another(tmp_path, run, call):
+    trained = disturbed(peft.get_peft_model(tiny("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"])))
+    trained.save_pretrained(tmp_path / "adapter", safe_serialization=False)
+    assert call("import", tmp_path / "adapter", run).code == 0
+
+    model = tiny("llama")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    streamckpt.load(run, {"model": model})
+    assert_same(output_of(model), output_of(trained))
+
+    wider = peft.get_peft_model(tiny("llama"), peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    for other in (wider, tiny("llama")):
+        with pytest.raises(streamckpt.StateMismatchError, match="Not in the checkpoint"):
+            streamckpt.load(run, {"model": other})
+
+
+def test_a_diffusers_pipeline_and_one_of_its_models(tmp_path, run, call):
+    def build():
+        blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
+        return diffusers.UNet2DModel(norm_num_groups=2, **blocks)
+
+    pipeline = diffusers.DDPMPipeline(build(), diffusers.DDPMScheduler())
+    pipeline.save_pretrained(tmp_path / "all", variant="fp16", max_shard_size="20KB")
+    for folder, name in ((tmp_path / "all", "unet"), (tmp_path / "all/unet", "model")):
+        assert call("import", folder, run, "--overwrite", "--json").json["left_behind"] == []
+        model = build()
+        streamckpt.load(run, {name: model})
+        assert_same(model.state_dict(), pipeline.unet.state_dict())
+
+
+def test_a_diffusers_model_with_the_old_names_of_attention(tmp_path, run, call):
+    def rename(key):
+        for new, old in (("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")):
+            key = key.replace(new, old)
+        return key
+
+    diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2).save_pretrained(tmp_path / "vae")
+    file = tmp_path / "vae/diffusion_pytorch_model.safetensors"
+    save_file({rename(key): tensor for key, tensor in load_file(file).items()}, file, {"format": "pt"})
+    assert call("import", tmp_path / "vae", run).code == 0
+
+    expected = diffusers.AutoencoderKL.from_pretrained(tmp_path / "vae")
+    model = diffusers.AutoencoderKL.from_config(expected.config)
+    streamckpt.load(run, {"model": model})
+    assert_same(model.state_dict(), expected.state_dict())
