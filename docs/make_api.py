@@ -6,7 +6,7 @@ from pathlib import Path
 import docstring_parser
 
 import streamckpt
-from streamckpt.integrations.lightning import CheckpointCallback
+from streamckpt.integrations.lightning import CheckpointCallback, load_from_checkpoint
 from streamckpt.integrations.transformers import Trainer
 
 PAGE = Path(__file__).with_name("api.md")
@@ -15,15 +15,19 @@ SECTIONS = {
     "One call at a time": ["save", "load", "Restored", "merge", "checkpoints", "Checkpoint", "verify", "copy"],
     "Beside a live job": ["follow", "pin", "unpin"],
     "Sharded models": ["Layout", "Parts", "full_state_dict", "load_full_state_dict", "static_model"],
-    "Integrations": ["CheckpointCallback", "Trainer"],
+    "Integrations": ["CheckpointCallback", "load_from_checkpoint", "Trainer"],
 }
-INTEGRATIONS = {"CheckpointCallback": CheckpointCallback, "Trainer": Trainer}
+INTEGRATIONS = {
+    "CheckpointCallback": CheckpointCallback,
+    "load_from_checkpoint": load_from_checkpoint,
+    "Trainer": Trainer,
+}
 NOT_CONSTRUCTED_BY_USERS = {"SaveHandle", "SaveStats", "Restored", "Checkpoint", "CheckpointError"}
 INTRODUCTION = """# API
 
 <!-- Written by `make docs` from the docstrings. Change those, and not this file. -->
 
-`help()` shows the same text. All names are in `streamckpt`, but for `CheckpointCallback` in
+`help()` shows the same text. All names are in `streamckpt`, but for `CheckpointCallback` and `load_from_checkpoint` in
 `streamckpt.integrations.lightning` and `Trainer` in `streamckpt.integrations.transformers`. Any other module is
 internal, and so are the constructors of the classes that are only ever returned or raised. A program written against a
 release keeps working in every later one. Three [environment variables](training.md#threads-requests-and-memory) set

@@ -26,9 +26,9 @@ For sharded models:
 All errors are `CheckpointError`s, and one that began on another rank starts with "On rank N:". Warnings are
 `CheckpointWarning`s. Rank 0 logs each commit and each resume at level INFO of the logger "streamckpt".
 
-All public names are here, but for `CheckpointCallback` in `streamckpt.integrations.lightning` and `Trainer` in
-`streamckpt.integrations.transformers`. Any other module is internal. A program written against a release keeps working
-in every later one.
+All public names are here, but for `CheckpointCallback` and `load_from_checkpoint` in
+`streamckpt.integrations.lightning`, and `Trainer` in `streamckpt.integrations.transformers`. Any other module is
+internal. A program written against a release keeps working in every later one.
 
 Example:
     import torch

@@ -52,7 +52,9 @@ def surface():
         yield from (_class if inspect.isclass(value) else _call)(name, value)
     for module in (lightning, transformers):
         for name in module.__all__:
-            yield from _call(f"{module.__name__.removeprefix('streamckpt.')}.{name}", getattr(module, name).__init__)
+            value = getattr(module, name)
+            function = value.__init__ if inspect.isclass(value) else value
+            yield from _call(f"{module.__name__.removeprefix('streamckpt.')}.{name}", function)
     yield from _commands("streamckpt", cli.commands())
     yield from _commands("streamckpt-daemon", daemon_cli.app)
 
