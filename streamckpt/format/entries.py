@@ -75,7 +75,7 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     code: KeyPairs = ()  # The (name, text) of each file that defines it, unless transformers does. It is never run.
     float32_beside_float16: tuple[str, ...] = ()  # The keys that it keeps in float32 when the others are float16.
     float32_beside_bfloat16: tuple[str, ...] = ()  # Likewise.
-    hub_layout: HubLayout | None = None  # None if it is not known.
+    hub_layout: HubLayout | None = None  # None if it is not known. With adapters, it is that of the resized base.
     # These are set for a model with PEFT adapters. The first three are about the active one.
     adapter_name: str | None = None  # None in format 1, whose keys leave out the embeddings.
     adapter_config: str | None = None  # The text of its adapter_config.json.
@@ -83,6 +83,7 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     other_adapters: tuple[PeftAdapter, ...] = ()
     # The (key, key in the base model) pairs, if its vocabulary was resized. The original base then no longer fits.
     resized_base_keys: KeyPairs = ()
+    export_problem: str | None = None  # Why from_pretrained would not open an export of either kind of model.
 
 
 class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):
@@ -90,6 +91,7 @@ class Optimizer(_Entry, tag="optimizer", kw_only=True, frozen=True):
 
     type: str  # Its class's name, or empty if that is unknown. It is compared and shown, and never imported.
     keys: tuple[str, ...] = ()  # The keys of its state dict, beyond `state` and `param_groups`.
+    has_names: bool = False  # Whether its groups had `param_names`. The names themselves are not stored.
 
 
 class Slot(_Entry, tag="slot", kw_only=True, frozen=True):

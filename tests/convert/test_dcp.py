@@ -94,6 +94,27 @@ def test_it_has_the_entries_that_dcp_saves_and_loads_as_they_do(run, tmp_path):
     assert_same(_loads_with_dcp(tmp_path / "out"), _loads_with_dcp(tmp_path / "own"))
 
 
+def test_named_parameters_and_an_optimizer_that_has_not_stepped(run, tmp_path):
+    def named(lr):
+        model = nn.Linear(2, 2)
+        return {"model": model, "optim": torch.optim.AdamW(model.named_parameters(), lr)}
+
+    state = named(0.5)
+    streamckpt.save(run, state, 0)
+    state["model"](counting(2)).sum().backward()
+    state["optim"].step()
+    streamckpt.save(run, state, 1)
+    streamckpt.merge(run, tmp_path / "stepped", format="dcp")
+    with pytest.warns(streamckpt.CheckpointWarning, match="no state for model.weight.*allow_partial_load"):
+        streamckpt.merge(run, tmp_path / "new", 0, format="dcp")
+
+    for folder, planner in [("new", dcp.DefaultLoadPlanner(allow_partial_load=True)), ("stepped", None)]:
+        loaded = {"optim": get_state_dict(*named(0.1).values())[1]}
+        dcp.load(loaded, checkpoint_id=tmp_path / folder, planner=planner)
+        assert loaded["optim"]["param_groups"][0]["lr"] == 0.5
+    assert_same(loaded["optim"], get_state_dict(*state.values())[1])
+
+
 def test_any_value_comes_back_as_from_dcps_own_folder(run, tmp_path):
     state = {
         "scalar": torch.tensor(3.0),

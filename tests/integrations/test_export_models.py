@@ -101,6 +101,21 @@ def test_a_model_that_was_loaded_keeps_the_layout_that_it_was_loaded_from(family
     assert_same_folder(out, own)
 
 
+def _saves_with_wrapped_parts(run):
+    model = tiny("llava")
+    mesh = init_device_mesh("cpu", (2,))
+    model.model.vision_tower = torch.compile(fully_shard(model.model.vision_tower, mesh=mesh))
+    model.model.language_model = checkpoint_wrapper(fully_shard(model.model.language_model, mesh=mesh))
+    streamckpt.save(run, {"model": fully_shard(model, mesh=mesh)})
+
+
+def test_a_multimodal_model_whose_parts_are_sharded_and_wrapped(run, own, out):
+    passes_on_ranks(2, _saves_with_wrapped_parts, run)
+    tiny("llava").save_pretrained(own)
+    streamckpt.merge(run, out, format="huggingface")
+    assert_same_folder(out, own)
+
+
 def _saves_sharded(run, sharding):
     model = tiny("mixtral")
     layers = model.model.layers
@@ -148,6 +163,27 @@ def test_the_export_follows_a_model_that_changes_between_saves(run, own, out):
     model.save_pretrained(own)
     streamckpt.merge(run, out, format="huggingface")
     assert_same_folder(out, own)
+
+
+def test_the_configs_dtype_follows_the_model(run, own, out):
+    model = tiny("llama").bfloat16()
+    streamckpt.save(run, {"model": model}, 1)
+    model.model.float()
+    streamckpt.save(run, {"model": model}, 2)
+    model.save_pretrained(own)
+    streamckpt.merge(run, out, format="huggingface")
+    assert_same_folder(out, own)
+
+
+def test_a_config_that_is_no_json_costs_no_checkpoint_and_is_named(run, out):
+    model = tiny("llama")
+    model.config.data = Path("data")
+    streamckpt.save(run, {"model": model})
+    with pytest.raises(streamckpt.UnsupportedValueError, match="PosixPath"):
+        streamckpt.merge(run, out, format="huggingface")
+    with pytest.warns(CheckpointWarning, match="PosixPath"):
+        streamckpt.merge(run, out)
+    assert_same_items(tensors_in(out), model.state_dict())
 
 
 def test_the_record_of_the_experts_does_not_grow_with_their_number(tmp_path):
@@ -293,13 +329,22 @@ def test_a_tokenizer_that_is_in_the_output_is_replaced_only_on_request_and_then_
     streamckpt.merge(run, tmp_path / "same")
     assert_same_folder(tmp_path / "same", own)
 
-    tokenizer("other", template="{{ messages }}").save_pretrained(out)
+    tokenizer("other", template={"default": "{{ messages }}", "tools": "{{ tools }}"}).save_pretrained(out)
     users = files_of(out)
     with pytest.warns(CheckpointWarning, match="another tokenizer.json"):
         streamckpt.merge(run, out)
     assert files_of(out).items() > users.items()
     streamckpt.merge(run, out, overwrite=True)
     assert_same_folder(out, own)
+
+
+def test_an_earlier_processor_does_not_outlast_its_replacement(run, out):
+    for step, rate in enumerate((8000, 16000)):
+        extractor = transformers.Wav2Vec2FeatureExtractor(sampling_rate=rate)
+        attached = extractor if step else transformers.Wav2Vec2Processor(extractor, tokenizer())
+        streamckpt.save(run, {"model": tiny("gpt2")}, step, attach={"processor": attached})
+        streamckpt.merge(run, out, overwrite=True)
+        assert transformers.Wav2Vec2FeatureExtractor.from_pretrained(out).sampling_rate == rate
 
 
 OWN_CODE = {

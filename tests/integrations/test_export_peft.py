@@ -2,6 +2,7 @@
 
 import socket
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import streamckpt
 from streamckpt import CheckpointWarning
-from tests.support.compare import assert_same, assert_same_items
+from tests.support.compare import assert_same, assert_same_items, files_of
 from tests.support.pretrained import (
     TOKENS,
     assert_same_folder,
@@ -75,6 +76,7 @@ VARIANTS = {
     "DoRA": ("LORA", LAYERS | {"use_dora": True}),
     "biases": ("LORA", LAYERS | {"bias": "all"}),
     "PiSSA": ("LORA", LAYERS | {"init_lora_weights": "pissa", "r": 2}),
+    "replicated layers": ("LORA", LAYERS | {"layer_replication": [[0, 1], [0, 2]]}),
     "embeddings": ("LORA", {"target_modules": ["embed_tokens", "lm_head"]}),
     "modules to save": ("LORA", LAYERS | {"modules_to_save": ["lm_head", "norm"]}),
     "trainable tokens": ("LORA", LAYERS | {"trainable_token_indices": [3, 4]}),
@@ -252,12 +254,81 @@ def test_added_tokens_come_with_the_base_that_fits_them(make, method, format, ba
     assert_same(output_of(loaded, ADDED_TOKENS), expected)
 
 
-def test_a_base_that_the_adapter_has_changed_is_not_written(base_folder, run, own, out):
-    model = adapted(base(base_folder, 36), "PiSSA")
-    streamckpt.save(run, {"model": model})
-    model.save_pretrained(own)
+@pytest.mark.parametrize("method", [*METHODS, "merged"])
+def test_a_resized_base_is_written_as_it_was_before_the_adapter_or_not_at_all(method, base_folder, run, own, out):
+    model = adapted(base(base_folder, 36), method.replace("merged", "LORA"))
+    if method == "merged":
+        streamckpt.save(run, {"model": model}, 0)
+        model.merge_adapter()
+    streamckpt.save(run, {"model": model}, 1)
+    streamckpt.merge(run, out, format="huggingface")
+    changes_its_base = method in ("merged", "PiSSA", "replicated layers", "ADAPTION_PROMPT")
+    if changes_its_base or model.active_peft_config.is_prompt_learning:
+        model.save_pretrained(own)
+        assert_same_folder(out, own)
+    else:
+        expected = base(base_folder, 36).state_dict()
+        if method == "biases":  # These are trained, and are in the adapter too.
+            expected |= {key: each for key, each in peft.get_base_model_state_dict(model).items() if "bias" in key}
+        assert_same_items(tensors_in(out, "model.safetensors"), expected)
+
+
+def test_a_resized_base_has_the_hubs_keys(run, own, out, tmp_path):
+    folder = str(tmp_path / "base")
+    tiny("mixtral").save_pretrained(folder)
+    base(folder, 36).save_pretrained(own)
+    streamckpt.save(run, {"model": adapted(base(folder, 36))})
+    streamckpt.merge(run, out, format="huggingface")
+    assert_same_items(tensors_in(out, "model.safetensors"), tensors_in(own))
+
+
+@pytest.mark.parametrize(
+    ("make", "method"), [(adapted, "modules to save"), (adapted, "SHIRA"), (with_own_adapter, "LORA")]
+)
+@pytest.mark.parametrize("part", ["layers", "backbone"])
+def test_compiled_parts_leave_no_trace(make, method, part, base_folder, run, own, out):
+    make(base(base_folder, 36), method).save_pretrained(own)
+    model = make(base(base_folder, 36), method)
+    inner = model.get_base_model() if make is adapted else model
+    if part == "layers":
+        inner.model.layers = torch.nn.ModuleList(map(torch.compile, inner.model.layers))
+    else:
+        inner.model = torch.compile(inner.model)
+    streamckpt.save(run, {"model": model}, trainable_only=True)
     streamckpt.merge(run, out, format="huggingface")
     assert_same_folder(out, own)
+
+
+@pytest.mark.parametrize("case", ["mixed", "inner model", "two active"])
+def test_what_from_pretrained_would_load_wrongly_is_refused_or_warned_of(case, base_folder, run, out):
+    if case == "two active":
+        model = with_own_adapter(base(base_folder))
+        model.add_adapter(config_of("LORA"), "second")
+        model.set_adapter(["default", "second"])
+    else:
+        model = peft.get_peft_model(base(base_folder), config_of("LORA"), mixed=case == "mixed")
+    only = "model" if case == "two active" else "model.base_model.model"
+    streamckpt.save(run, {"model": model})
+    with pytest.raises(streamckpt.UnsupportedValueError, match="cannot be exported for from_pretrained"):
+        streamckpt.merge(run, out, format="huggingface", only=None if case == "mixed" else only)
+    with pytest.warns(CheckpointWarning, match="cannot be exported for from_pretrained"):
+        streamckpt.merge(run, out, only=only)
+
+
+def test_settings_from_a_sweep_may_be_numpys(base_folder, run, out):
+    model = peft.get_peft_model(base(base_folder), peft.LoraConfig(**LAYERS, lora_alpha=np.int64(16)))
+    streamckpt.save(run, {"model": disturbed(model)})
+    streamckpt.merge(run, out, format="huggingface")
+    assert_same(output_of(AutoModelForCausalLM.from_pretrained(out)), output_of(model))
+
+
+def test_the_folder_of_the_base_is_no_output(run, out):
+    tiny("llama").save_pretrained(out)
+    before = files_of(out)
+    streamckpt.save(run, {"model": adapted(base(str(out)))})
+    with pytest.raises(streamckpt.UsageError, match="has the base model"):
+        streamckpt.merge(run, out, overwrite=True)
+    assert files_of(out) == before
 
 
 def test_an_adapter_replaces_a_model_in_the_output(base_folder, run, own, out):

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from streamckpt.base.errors import warn
+from streamckpt.base.text import list_some
 from streamckpt.convert.exporters.source import ExportSource, TensorInMemory
 from streamckpt.engine.read.whole_tensors import TensorSource
-from streamckpt.format.entries import Container, Module
-from streamckpt.format.names import EntryPath, dotted, starts_with
+from streamckpt.format.entries import Container, Module, Optimizer, Tensor
+from streamckpt.format.names import EntryPath, dotted, show_path, starts_with
 from streamckpt.state.restore.restorer import restore_without_state
+from streamckpt.state.restore.saved_optimizer import slots_of
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.source import CheckpointSource, SavedCopy
 
@@ -36,12 +39,29 @@ class UnreadState:
             stand_in=self._stand_in,
             name_parameters=self._name_parameters,
         ).state
+        self._warn_of_parameters_without_state()
 
     def tensor_at(self, leaf: Any) -> TensorSource | None:
         """The tensor that a leaf of `tree` is or stands for. None if it is any other value, or a sparse tensor."""
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
             return None
         return self._unread.get(leaf) or TensorInMemory(leaf.detach())
+
+    def _warn_of_parameters_without_state(self) -> None:
+        """`get_state_dict` gives each trainable parameter a state, and `dcp.load` then asks for all of those."""
+        saved = self._source.saved
+        names = []
+        for optimizer in saved.root.walk():
+            if isinstance(saved.first_entry(optimizer), Optimizer) and self._source.options.selects(optimizer.path):
+                for saved_slot in slots_of(saved, optimizer).values():
+                    parameter = saved.first_entry(saved.root.find(saved_slot.name))
+                    if saved_slot.slot.keys is None and isinstance(parameter, Tensor) and parameter.role == "trainable":
+                        names.append(show_path(saved_slot.name))
+        if names:
+            warn(
+                f"The optimizer had no state for {list_some(names)}. If dcp.load misses it, pass "
+                "planner=DefaultLoadPlanner(allow_partial_load=True)."
+            )
 
     def _is_whole_module(self, node: SavedNode) -> bool:
         entry = self._source.saved.first_entry(node)

@@ -24,6 +24,15 @@ _OWN_SAVE_REMEDY = "restore the model with streamckpt.load, and call its save_pr
 def fill(folder: ModelFolder, source: ExportSource) -> None:
     """Adds the files of the one transformers model or PEFT model that is selected."""
     node, module = _choose_model(source)
+    if module.export_problem:
+        raise UnsupportedValueError(
+            pretrained.name_problem(node, module), remedy="Use format='safetensors' for its weights alone."
+        )
+    if '"_diffusers_version"' in (module.config or ""):  # Only an import stores such a config.
+        raise UnsupportedValueError(
+            f"{show_path(node.path)} is a model of diffusers, whose folders this format does not write.",
+            remedy=f"Use format='safetensors' for its weights, or {_OWN_SAVE_REMEDY}",
+        )
     if module.adapter_config:
         _add_peft_model(folder, source, node, module)
         return
@@ -78,7 +87,7 @@ def _choose_model(source: ExportSource) -> tuple[SavedNode, Module]:
 def _models_below(source: ExportSource, node: SavedNode) -> Iterator[tuple[SavedNode, Module]]:
     """The outermost Hugging Face models at or below `node` that have any selected entry."""
     module = joined_module(source.saved, node)
-    if module is None or not (module.config or module.adapter_config):
+    if module is None or not (module.config or module.adapter_config or module.export_problem):
         for child in node.children.values():
             yield from _models_below(source, child)
     elif any(selected_leaves(source, node)):

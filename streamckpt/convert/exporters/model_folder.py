@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 from typing import Any
 
-from streamckpt.base.errors import warn
+from streamckpt.base.errors import UsageError, warn
 from streamckpt.base.text import list_some, printable
-from streamckpt.convert.exporters.output_files import OutputFiles, list_present, write_files
+from streamckpt.convert.exporters.output_files import OutputFiles, folders_of, list_present, write_files
 from streamckpt.convert.exporters.safetensors_file import FileWeights, file_blocks, split_into_files
 from streamckpt.convert.exporters.side_files import SideFiles
 from streamckpt.convert.exporters.source import ExportSource
@@ -26,7 +27,7 @@ _ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 _COMPLETING_FILE = re.compile(rf"({MODEL}|{BASE_MODEL})\.safetensors(\.index\.json)?|adapter_model\.safetensors")
 _NUMBERED_FILE = re.compile(rf"({MODEL}|{BASE_MODEL})-[0-9]{{5,}}-of-[0-9]{{5,}}\.safetensors")
-# AutoTokenizer would mix these files of an earlier tokenizer with those of a new one.
+# A loader would mix these files of an earlier tokenizer or processor with those of a new one.
 _TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 _TOKENIZER_FILES = (
     "added_tokens.json",
@@ -40,6 +41,8 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class ModelFolder:
@@ -52,6 +55,7 @@ class ModelFolder:
         self._side_files: list[SideFiles] = []
         self._weights: OutputFiles = {}
         self._total_bytes = 0
+        self._bases: list[str] = []  # The folders or names of the models that the adapters are for.
 
     def add_config(self, name: str, config: dict[str, Any]) -> None:
         self._configs[name] = _encode_json(config)
@@ -78,6 +82,8 @@ class ModelFolder:
         prefix = f"{subfolder}/" if subfolder else ""
         self.add_config(prefix + _ADAPTER_CONFIG_FILE, config)
         self._add_file(prefix + _ADAPTER_FILE, weights, ties={})
+        if config.get("base_model_name_or_path"):
+            self._bases.append(str(config["base_model_name_or_path"]))
 
     def _add_file(self, name: str, weights: FileWeights, ties: Ties) -> str:
         self._weights[name] = functools.partial(file_blocks, self._source, weights, ties)
@@ -86,19 +92,29 @@ class ModelFolder:
 
     async def write(self, out: Storage, *, overwrite: bool) -> list[str]:
         """Writes the folder, the weights last. Returns the names of the Python files in it."""
+        self._refuse_folder_of_base(out)
         side_files = await self._choose_side_files(out, overwrite=overwrite)
         files: OutputFiles = {**self._configs, **side_files, **self._weights}
         self._source.progress.begin(self._total_bytes)
-        await write_files(
-            out, files, functools.partial(_earlier_files, new=files, overwrite=overwrite), overwrite=overwrite
-        )
+        find_earlier = functools.partial(_earlier_files, new=files, overwrite=overwrite)
+        await write_files(out, files, find_earlier, overwrite=overwrite, other_folders=[_TEMPLATES_FOLDER])
         return sorted(name for name in side_files if name.endswith(".py"))
+
+    def _refuse_folder_of_base(self, out: Storage) -> None:
+        """The base's files would be taken for an earlier export, and be deleted."""
+        folder = out.url_of("")
+        if any(
+            os.path.isdir(base) and os.path.isdir(folder) and os.path.samefile(base, folder) for base in self._bases
+        ):
+            raise UsageError(
+                f"{out.show()} has the base model that the adapter needs.", remedy="Choose another output."
+            )
 
     async def _choose_side_files(self, out: Storage, *, overwrite: bool) -> dict[str, bytes]:
         """Without `overwrite`, a tokenizer or code that the user has put into the folder stays, and is no error."""
         chosen: dict[str, bytes] = {}
         for title, files in self._side_files:
-            present = [] if overwrite else await list_present(out, files)
+            present = [] if overwrite else await list_present(out, folders_of(files))
             in_the_way = [name for name in files if name in present]
             differing = [name for name in in_the_way if await out.read(name, 0, len(files[name]) + 1) != files[name]]
             if differing:
@@ -118,10 +134,13 @@ def _earlier_files(present: list[str], new: OutputFiles, *, overwrite: bool) -> 
     """
     completing = list(filter(_COMPLETING_FILE.fullmatch, present))
     earlier = [*completing, *filter(_NUMBERED_FILE.fullmatch, present), _ADAPTER_CONFIG_FILE, *new]
-    if _ADAPTER_FILE in new and set(completing) - {_ADAPTER_FILE}:
+    if any(name.endswith(_ADAPTER_FILE) for name in new) and set(completing) - {_ADAPTER_FILE}:
         earlier.append(CONFIG_FILE)  # With it, the adapter's base would be looked for in this folder.
     if overwrite and _TOKENIZER_CONFIG_FILE in new:
         earlier += _TOKENIZER_FILES
+        earlier += [name for name in present if name.startswith(f"{_TEMPLATES_FOLDER}/")]
+    if overwrite and not new.keys().isdisjoint(_PROCESSOR_FILES):
+        earlier += _PROCESSOR_FILES
     return [name for name in dict.fromkeys(earlier) if name in present]
 
 

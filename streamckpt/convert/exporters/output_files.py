@@ -31,14 +31,20 @@ async def write_file(out: Storage, name: str, content: BlockSource, *, overwrite
     await write_files(out, {name: content}, lambda names: [name] if name in names else [], overwrite=overwrite)
 
 
-async def write_files(out: Storage, files: OutputFiles, find_earlier: FindEarlier, *, overwrite: bool) -> None:
-    """Writes an export, and removes the files of an earlier one. Without `overwrite`, any such file is an error."""
-    present = await list_present(out, files)
+async def write_files(
+    out: Storage, files: OutputFiles, find_earlier: FindEarlier, *, overwrite: bool, other_folders: Iterable[str] = ()
+) -> None:
+    """Writes an export, and removes the files of an earlier one. Without `overwrite`, any such file is an error.
+
+    Those are looked for in the folders that get a new file, and in `other_folders`.
+    """
+    folders = folders_of(files) | set(other_folders)
+    present = await list_present(out, folders)
     earlier = find_earlier(present)
     if not overwrite:
         refuse_if_any(out, earlier)
     if _STAGING_FOLDER in present:
-        await _remove_leftovers(out, files, find_earlier)
+        await _remove_leftovers(out, folders, find_earlier)
     if not earlier:
         await _write_all_or_none(out, files)
         return
@@ -55,11 +61,17 @@ async def write_files(out: Storage, files: OutputFiles, find_earlier: FindEarlie
     await _swap(out, earlier, files)
 
 
-async def list_present(out: Storage, new_names: Iterable[str], prefix: str = "") -> list[str]:
-    """The names in a folder, and in those of its subfolders in which any of `new_names` would lie."""
+def folders_of(names: Iterable[str]) -> set[str]:
+    """The subfolders that files of these names lie in."""
+    return set(map(posixpath.dirname, names)) - {""}
+
+
+async def list_present(out: Storage, subfolders: set[str], prefix: str = "") -> list[str]:
+    """The names in a folder, and in some of its subfolders."""
     present = await out.list(prefix.rstrip("/"))
-    for folder in sorted({posixpath.dirname(name) for name in new_names} - {""}):
-        present += [f"{folder}/{name}" for name in await out.list(prefix + folder)]
+    for folder in sorted(subfolders):
+        if folder.partition("/")[0] in present:
+            present += [f"{folder}/{name}" for name in await out.list(prefix + folder)]
     return present
 
 
@@ -67,9 +79,9 @@ def _staged(name: str) -> str:
     return f"{_STAGING_FOLDER}/{name}"
 
 
-async def _remove_leftovers(out: Storage, files: OutputFiles, find_earlier: FindEarlier) -> None:
+async def _remove_leftovers(out: Storage, folders: set[str], find_earlier: FindEarlier) -> None:
     """Deletes what a killed merge to this output has staged. A merge to another file of the folder keeps its own."""
-    for name in await list_present(out, files, _staged("")):
+    for name in await list_present(out, folders, _staged("")):
         if find_earlier([final_name(name)]):
             await out.delete(_staged(name))
 

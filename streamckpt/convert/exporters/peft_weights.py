@@ -88,16 +88,3 @@ def warn_of_what_is_lacking(source: ExportSource, node: SavedNode, module: Modul
             "A checkpoint of format 1 does not record whether tokens were added, so the adapter's file has no frozen "
             "embeddings. If any were added, restore the model with streamckpt.load, and save it again."
         )
-
-
-def resized_base_weights(module: Module, stored: Weights, config: dict[str, Any]) -> Weights | None:
-    """The weights of the resized base model, without the adapters. None if they cannot stand in for the original's.
-
-    An initialization such as PiSSA's changes the base, and does so again when the adapter is loaded.
-    """
-    initialization = config.get("init_lora_weights", True)
-    if initialization not in (True, False, "gaussian", "eva", "orthogonal"):
-        return None
-    if any(key not in stored for key, _ in module.resized_base_keys):
-        return None
-    return {base_key: stored[key] for key, base_key in module.resized_base_keys}

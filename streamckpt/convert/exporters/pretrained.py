@@ -9,17 +9,24 @@ from typing import Any
 from streamckpt.base.errors import CorruptCheckpointError, UsageError
 from streamckpt.base.text import printable
 from streamckpt.convert.exporters import peft_formulas, peft_weights, side_files
+from streamckpt.convert.exporters.hub_weights import in_hub_layout
 from streamckpt.convert.exporters.joined_module import joined_module
 from streamckpt.convert.exporters.model_folder import CONFIG_FILE, GENERATION_CONFIG_FILE, MODEL, ModelFolder
 from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.convert.exporters.weights import Weights, find_ties, without
 from streamckpt.format.entries import Module
-from streamckpt.format.pretrained import PeftAdapter
+from streamckpt.format.names import show_path
+from streamckpt.format.pretrained import HubLayout, PeftAdapter
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.values.attachments import is_safe_file_name
 
 _MODEL_DTYPES = ("bfloat16", "float16", "float32", "float64")  # Those that from_pretrained can build a model in.
 _BASE_IN_PEFT_MODEL = ("base_model", "model")
+
+
+def name_problem(node: SavedNode, module: Module) -> str:
+    """Says why `from_pretrained` will not open the export of a module that has an `export_problem`."""
+    return f"{show_path(node.path)} cannot be exported for from_pretrained: {printable(module.export_problem or '')}."
 
 
 def add_side_files(folder: ModelFolder, source: ExportSource, module: Module | None) -> None:
@@ -36,7 +43,7 @@ def add_configs(
     dtype = _model_dtype(source, module, config, weights)
     if dtype is not None:  # from_pretrained builds the model in the dtype that the config names.
         config["dtype"] = dtype
-        _replace_dtypes(config, dtype)
+        _replace_dtypes(config, dtype, in_parts=source.dtype is not None)
     if weights_file:
         config["transformers_weights"] = weights_file
     folder.add_config(CONFIG_FILE, config)
@@ -54,21 +61,21 @@ def _model_dtype(source: ExportSource, module: Module, config: dict[str, Any], w
     for tensor in weights.values():
         if tensor.dtype in _MODEL_DTYPES:
             sizes[tensor.dtype] += tensor.nbytes
-    # Without a layout, the config's dtype is only that with which the model was once loaded.
-    own_dtype = str(config.get("dtype")) if module.hub_layout is not None else None
-    for dtype in (source.dtype, own_dtype):
+    # Otherwise the entry may be of format 1, and its dtype only that with which the model was once loaded.
+    is_current = module.hub_layout is not None or module.export_problem is not None
+    for dtype in (source.dtype, str(config.get("dtype")) if is_current else None):
         if dtype in sizes:
             return dtype
     return max(sizes, key=lambda dtype: sizes[dtype], default=None)
 
 
-def _replace_dtypes(config: dict[str, Any], dtype: str) -> None:
-    """Sets the dtype wherever the config names one, and likewise in those of the model's parts."""
+def _replace_dtypes(config: dict[str, Any], dtype: str, *, in_parts: bool) -> None:
+    """Sets the dtype wherever the config names one, and on request in the configs of the model's parts."""
     for key, value in config.items():
         if key in ("dtype", "torch_dtype") and value is not None:
             config[key] = dtype
-        elif isinstance(value, dict) and "model_type" in value:
-            _replace_dtypes(value, dtype)
+        elif in_parts and isinstance(value, dict) and "model_type" in value:
+            _replace_dtypes(value, dtype, in_parts=True)
 
 
 def add_adapters(
@@ -105,13 +112,13 @@ def add_adapters(
 def _add_resized_base(
     folder: ModelFolder, source: ExportSource, node: SavedNode, module: Module, stored: Weights, stem: str
 ) -> Module | None:
-    """Returns the base model's entry, or None if the checkpoint does not have that model as it was."""
+    """Returns the base model's entry, or None if the checkpoint does not have that model."""
     base = module if module.config else joined_module(source.saved, node.find(_BASE_IN_PEFT_MODEL))
-    weights = peft_weights.resized_base_weights(module, stored, _parse_config(module.adapter_config))
-    if base is None or not base.config or weights is None:
+    if base is None or not base.config or any(key not in stored for key, _ in module.resized_base_keys):
         return None
-    ties = find_ties(weights, base)
-    weights_file = folder.add_weights(without(ties, weights), ties, stem)
+    weights = {base_key: stored[key] for key, base_key in module.resized_base_keys}
+    untied = without(find_ties(weights, base), weights)
+    weights_file = folder.add_weights(in_hub_layout(untied, module.hub_layout or HubLayout()), {}, stem)
     add_configs(folder, source, base, weights, None if stem == MODEL else weights_file)
     return base
 

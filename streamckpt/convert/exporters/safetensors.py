@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from streamckpt.base.errors import warn
 from streamckpt.convert.exporters import peft_weights, pretrained
 from streamckpt.convert.exporters.joined_module import joined_module
 from streamckpt.convert.exporters.model_folder import BASE_MODEL, ModelFolder
@@ -35,6 +36,8 @@ def fill(folder: ModelFolder, source: ExportSource) -> None:
         _add_peft_model(folder, source, node, module)
         return
 
+    if module is not None and module.export_problem:
+        warn(pretrained.name_problem(node, module))
     weights = weights_of(source, node)
     ties = find_ties(weights, module)
     folder.add_weights(without(ties, weights), ties)
@@ -45,10 +48,11 @@ def fill(folder: ModelFolder, source: ExportSource) -> None:
 
 def _add_peft_model(folder: ModelFolder, source: ExportSource, node: SavedNode, module: Module) -> None:
     """Adds the active adapter. A model that was saved with its base also gets all its weights, under PEFT's keys."""
-    lacks_its_base = any(isinstance(source.saved.first_entry(below), Omitted) for below in node.walk())
     weights = weights_of(source, node, warn_of_omitted=False)
     active = peft_weights.adapters_of(module)[0]
-    if not lacks_its_base:
+    omits_its_base = any(isinstance(source.saved.first_entry(below), Omitted) for below in node.walk())
+    is_bare_adapter = weights.keys() == dict(active.keys).keys()  # As one is that was imported.
+    if not omits_its_base and not is_bare_adapter:
         ties = find_ties(weights, module)
         folder.add_weights(without(ties, weights), ties)
         if peft_weights.lacking_keys(source, module, weights, active):  # `only` or `rename` asks for something else.

@@ -98,7 +98,7 @@ def _offline() -> Iterator[None]:
 def describe(model: Any, weights: _Weights) -> PretrainedConfigs:
     """The fields of the `Module` entry for weights that have the model's own keys."""
     shapes = {key: tuple(value.shape) for key, value in weights.items() if isinstance(value, torch.Tensor)}
-    return HuggingFaceAdapter().describe(model, shapes, type(model))
+    return HuggingFaceAdapter().describe(model, shapes, unwrapped=lambda module: module)
 
 
 def fit_to_class(model: Any, weights: _Weights) -> tuple[_Weights, PretrainedConfigs]:

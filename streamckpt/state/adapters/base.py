@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs, Shapes
+from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs, Shapes, Unwrapper
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView
 from streamckpt.state.compat.class_names import ClassName
@@ -53,10 +53,10 @@ class Adapter:
         """The class of view that reads this model, if the framework has sharded any of it. Else None."""
         return None
 
-    def describe(self, module: nn.Module, shapes: Shapes, cls: type[nn.Module]) -> PretrainedConfigs:
+    def describe(self, module: nn.Module, shapes: Shapes, unwrapped: Unwrapper) -> PretrainedConfigs:
         """What is stored about one of the `described` modules, so that the framework can load an export of it.
 
-        `shapes` are those of the module's state dict and `cls` is its class, both as if unwrapped and unsharded.
+        `shapes` are those of its state dict, as if it were unwrapped and unsharded. Calling `unwrapped` takes a while.
         """
         return PretrainedConfigs()
 

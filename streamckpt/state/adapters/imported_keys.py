@@ -14,7 +14,6 @@ from streamckpt.base.text import list_some, printable
 from streamckpt.format.entries import Module
 from streamckpt.format.pretrained import PROMPT_ENCODER
 from streamckpt.state.adapters import registry
-from streamckpt.state.adapters.huggingface.probing import Disguised
 from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
 from streamckpt.state.compat import diffusers_loading, huggingface_private, transformers_loading
 from streamckpt.state.compat.class_names import is_a
@@ -52,7 +51,8 @@ def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], save
         return _fit_adapter(view.configs().get((), PretrainedConfigs()), live_keys, saved_keys)
     for model in (module for module, _, path in view.tree.nodes if not path):  # The model, and its wrappers.
         if is_a(model, *_PRETRAINED_MODEL) and transformers_loading.is_available(model):
-            return _fit_model(model, saved, live_keys, saved_keys)
+            # transformers looks a submodule's conversions up by its name and its class.
+            return _fit_model(registry.without_wrappers(view.tree, model), saved, live_keys, saved_keys)
         if is_a(model, "diffusers", "ModelMixin"):
             renamed, ignored = diffusers_loading.fit_keys(model, saved_keys - live_keys)
             return KeyFit({old: new for old, new in renamed.items() if new not in saved_keys}, ignored)
@@ -81,7 +81,7 @@ def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[s
     missing = live_keys - saved_keys
     renamed = {}
     unexpected = {}  # By the key that from_pretrained would report, the saved key.
-    routes = transformers_loading.route_keys(_with_own_classes(model), live_keys, saved_keys - live_keys)
+    routes = transformers_loading.route_keys(model, live_keys, saved_keys - live_keys)
     for file_key, route in routes.items():
         if route.converter is None and route.key in missing:
             renamed[file_key] = route.key
@@ -100,17 +100,6 @@ def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[s
         reported = set()
     ignored = [file_key for key, file_key in unexpected.items() if key not in reported]
     return KeyFit(renamed, ignored, spared=missing - required)
-
-
-def _with_own_classes(model: Any) -> Any:
-    """transformers looks a submodule's conversions up by its class, which FSDP swaps for one of its own."""
-    submodules = []
-    for name, module in model.named_modules():
-        if is_a(module, *_PRETRAINED_MODEL):
-            blank = object.__new__(registry.own_class(module))
-            vars(blank).update(vars(module))
-            submodules.append((name, blank))
-    return Disguised(model, named_modules=lambda: submodules)
 
 
 def _is_built_as_saved(model: Any, saved: Module) -> bool:

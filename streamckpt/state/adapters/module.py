@@ -63,6 +63,7 @@ class PretrainedConfigs(NamedTuple):
     adapter_keys: KeyPairs = ()
     other_adapters: tuple[PeftAdapter, ...] = ()
     resized_base_keys: KeyPairs = ()
+    export_problem: str | None = None
 
     def keys_of_adapters(self) -> set[str]:
         """The keys that an export of the model's PEFT adapters needs."""
@@ -72,6 +73,8 @@ class PretrainedConfigs(NamedTuple):
 
 # By the keys that a module's state dict would have without wrappers, the full shapes. What is no tensor has None.
 Shapes = Mapping[str, Shape | None]
+# Gives a submodule as it would be if nothing in it were wrapped. The result shares its tensors, and is only looked at.
+Unwrapper = Callable[[nn.Module], nn.Module]
 
 
 class Describer(NamedTuple):

@@ -87,6 +87,17 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return cls
 
 
+def without_wrappers(tree: ModuleTree, module: nn.Module) -> nn.Module:
+    """One of the tree's modules with no wrapper and no swapped class in it. Only what must differ is a shallow copy."""
+    module = tree.unwrap(module)
+    children = dict(torch_private.children(module).items())
+    bare = {name: None if child is None else without_wrappers(tree, child) for name, child in children.items()}
+    cls = own_class(module)
+    if cls is type(module) and all(bare[name] is child for name, child in children.items()):
+        return module
+    return torch_private.shallow_copy(module, cls, bare)
+
+
 def is_framework_hook(hook: object) -> bool:
     """Whether a hook of a module is a framework's, and not the user's."""
     defined_in = str(getattr(torch_private.function_of_hook(hook), "__module__", ""))
@@ -137,7 +148,7 @@ def _describers(tree: ModuleTree) -> dict[type, Describer]:
             continue
         for example in tree.examples:
             if is_any_of(example, adapter.described):
-                describe = partial(adapter.describe, cls=own_class(example))
+                describe = partial(adapter.describe, unwrapped=partial(without_wrappers, tree))
                 describers[type(example)] = Describer(describe, adapter.settings, adapter.unlisted_tensors)
     return describers
 

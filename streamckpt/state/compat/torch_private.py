@@ -113,6 +113,13 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def shallow_copy(module: nn.Module, cls: type[nn.Module], new_children: dict[str, nn.Module | None]) -> nn.Module:
+    """A module of class `cls` that shares all with `module` but its children."""
+    copied = object.__new__(cls)
+    vars(copied).update(vars(module), _modules=new_children)
+    return copied
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     """The names of the module's own non-persistent buffers."""
     return module._non_persistent_buffers_set

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamckpt.base.errors import CorruptCheckpointError
+from streamckpt.format.entries import Optimizer
 from streamckpt.format.names import EntryPath, decode_key, dotted, encode_key, show_path
 from streamckpt.state.adapters.optimizer import GROUPS, OTHER_STATE, PARAMS, STATE
 from streamckpt.state.restore.binding import BindContext, BindEntry, Binding, Builder
@@ -100,7 +101,7 @@ def bind_optimizer_as_dict(
             if is_in_result:
                 states[parameter_id] = state
             group.parameter_ids.append(parameter_id)
-            group.parameter_names.append(dotted(saved_slot.node.path[len(node.path) + 1 :]))
+            group.parameter_names.append(parameter_id if isinstance(parameter_id, str) else dotted(saved_slot.name))
     extras = bind_children(node, leave_out=(STATE, GROUPS))
     if not states and not any(extras.values()) and not any(group.build_settings for group in groups):
         return None
@@ -109,6 +110,9 @@ def bind_optimizer_as_dict(
     with_names = context.name_parameters is None and is_order_inferred(saved_slots)
     if with_names:
         binding.ledger.findings.order_inferred.append(path)
+    entry = binding.saved.first_entry(node)
+    if context.name_parameters is not None and isinstance(entry, Optimizer):
+        with_names = entry.has_names
 
     def build() -> dict[str, Any]:
         rest = build_items(extras)

@@ -60,7 +60,9 @@ class OptimizerWalker:
         walker = self._walker
         path = self._path
         extras = views[0].extras
-        walker.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=walker.keys(path, extras)))
+        has_names = any(parameter.name is not None for parameter in views[0].params[:1])  # All have one, or none.
+        keys = walker.keys(path, extras)
+        walker.entries.append(Optimizer(path=path, stateful=True, type=views[0].type, keys=keys, has_names=has_names))
 
         first_group = 0  # Each view's groups are numbered from where those of the view before ended.
         for view, tensors in zip(views, self.tensors_of(views), strict=True):

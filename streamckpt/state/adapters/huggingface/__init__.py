@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from streamckpt.base.text import first_line
 from streamckpt.state.adapters.base import Adapter
 from streamckpt.state.adapters.huggingface import peft_model, pretrained_model
+from streamckpt.state.adapters.huggingface.hub_layout import find_hub_layout
 from streamckpt.state.adapters.huggingface.probing import attempt
-from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
+from streamckpt.state.adapters.module import PretrainedConfigs, Shapes, Unwrapper
 from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.compat.huggingface_private import has_own_adapters
 
@@ -45,11 +47,12 @@ class HuggingFaceAdapter(Adapter):
             parts.append(peft_model.settings(module))
         return repr(parts)
 
-    def describe(self, module: nn.Module, shapes: Shapes, cls: type[nn.Module]) -> PretrainedConfigs:
+    def describe(self, module: nn.Module, shapes: Shapes, unwrapped: Unwrapper) -> PretrainedConfigs:
         settings = self.settings(module)
         known = self._descriptions.get(module)
         if known is None or known.settings != settings or known.shapes != shapes:
-            known = _Description(settings, shapes, _describe(module, cls, shapes))
+            configs = _describe(unwrapped(module), shapes, self.unlisted_tensors(module))
+            known = _Description(settings, shapes, configs)
             self._descriptions[module] = known
         return known.configs
 
@@ -63,22 +66,17 @@ def _has_adapters(model: Any) -> bool:
     return is_a(model, *_PEFT_MODEL)
 
 
-def _describe(model: Any, cls: type[nn.Module], shapes: Shapes) -> PretrainedConfigs:
-    configs = PretrainedConfigs()
+def _describe(model: Any, shapes: Shapes, unlisted: dict[str, torch.Tensor]) -> PretrainedConfigs:
+    """`model` has no wrappers in it. What cannot be described is no reason to go without a checkpoint."""
     is_peft_model = not is_a(model, *_PRETRAINED_MODEL)
-    if not is_peft_model:
-        configs = attempt(lambda: pretrained_model.describe(model, cls, shapes)) or configs
-    if _has_adapters(model):
-        keys = list(shapes)
-        adapters = attempt(lambda: peft_model.describe(model, keys, is_peft_model=is_peft_model))
-        if adapters:
-            active, *others = adapters
-            base_keys = attempt(lambda: peft_model.resized_base_keys(model, keys, is_peft_model=is_peft_model))
-            configs = configs._replace(
-                adapter_name=active.name,
-                adapter_config=active.config,
-                adapter_keys=active.keys,
-                other_adapters=tuple(others),
-                resized_base_keys=base_keys or (),
-            )
-    return configs
+    configs = PretrainedConfigs()
+    try:
+        if not is_peft_model:
+            configs = pretrained_model.describe(model, shapes)
+        if _has_adapters(model):
+            return peft_model.describe(model, shapes, unlisted, configs, is_peft_model=is_peft_model)
+        if peft_model.has_layers_of_peft(model):
+            return configs._replace(export_problem="PEFT has put layers into it, and no PeftModel is chosen")
+    except Exception as error:
+        return configs._replace(export_problem=f"describing it raised {type(error).__name__}: {first_line(error):.200}")
+    return configs._replace(hub_layout=attempt(lambda: find_hub_layout(model, shapes)))

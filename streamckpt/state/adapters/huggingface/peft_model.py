@@ -4,59 +4,105 @@ from __future__ import annotations
 
 import copy
 import json
+import os
 import sys
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from streamckpt.format.pretrained import PROMPT_ENCODER, KeyPairs, PeftAdapter
+from streamckpt.state.adapters.huggingface.hub_layout import find_hub_layout
 from streamckpt.state.adapters.huggingface.probing import Disguised, attempt
+from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
 from streamckpt.state.compat import huggingface_private
+
+Tensors = dict[str, torch.Tensor]
 
 _PEFT_PREFIX = "base_model.model."  # What a PeftModel puts before the keys of the model in it.
 _SHIRA_INDICES = "shira_indices"
+_INITIALIZATIONS_OF_THE_ADAPTER_ALONE = (True, False, "gaussian", "eva", "orthogonal")  # Unlike PiSSA, say.
 
 
 def settings(model: Any) -> object:
     """All that `describe` depends on, beside the keys and shapes. It is only to be compared by its `repr`."""
-    return attempt(lambda: _active_adapter(model)), getattr(model, "peft_config", None)
+    return attempt(lambda: _active_adapters(model)), getattr(model, "peft_config", None), _is_merged(model)
 
 
-def describe(model: Any, keys: list[str], *, is_peft_model: bool) -> list[PeftAdapter]:
-    """The model's adapters. The active one comes first."""
-    active = _active_adapter(model)
+def has_layers_of_peft(model: Any) -> bool:
+    return any(cls.__module__.startswith("peft.") for cls in set(map(type, model.modules())))
+
+
+def describe(
+    model: Any, shapes: Shapes, unlisted: Tensors, configs: PretrainedConfigs, *, is_peft_model: bool
+) -> PretrainedConfigs:
+    """Returns `configs` with the model's adapters. `unlisted` is the result of `unlisted_tensors`."""
+    active, *also_active = _active_adapters(model)
     names = [active]
-    if is_peft_model:  # transformers saves the active one alone.
+    if is_peft_model:
         names += [name for name in model.peft_config if name != active and _is_in_state_dict(model, name)]
+    elif also_active:
+        return configs._replace(export_problem="several adapters are active, and transformers saves only one")
 
     adapters = []
     for name in names:
         config = model.peft_config[name].to_dict()
-        file_keys = _keys_in_adapter_file(model, name, keys)
+        file_keys = _keys_in_adapter_file(model, name, list(shapes), unlisted)
         if is_peft_model:
             config |= _fields_set_on_saving(model, model.peft_config[name])
         else:
             file_keys = tuple((key, _PEFT_PREFIX + file_key) for key, file_key in file_keys)
-        text = json.dumps(config, default=sorted, sort_keys=True)  # Its sets become sorted lists.
-        adapters.append(PeftAdapter(name, text, file_keys))
-    return adapters
+        adapters.append(PeftAdapter(name, json.dumps(config, default=_as_json, sort_keys=True), file_keys))
+
+    configs = configs._replace(
+        adapter_name=active,
+        adapter_config=adapters[0].config,
+        adapter_keys=adapters[0].keys,
+        other_adapters=tuple(adapters[1:]),
+    )
+    config = model.peft_config[active]
+    if _is_base_as_before(model, config) and _may_be_resized(model, config.base_model_name_or_path):
+        return attempt(lambda: _with_base(model, shapes, configs, is_peft_model=is_peft_model)) or configs
+    return configs
 
 
-def resized_base_keys(model: Any, keys: list[str], *, is_peft_model: bool) -> KeyPairs:
-    """The keys of the base model as (key, key without the adapters), if its vocabulary may have been resized."""
-    config = model.peft_config[_active_adapter(model)]
-    if config.is_prompt_learning or not _may_be_resized(model, config.base_model_name_or_path):
-        return ()
+def _as_json(value: Any) -> Any:
+    """A set as a sorted list, a NumPy number as a plain one, and a path as text."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else sorted(value)
+
+
+def _is_merged(model: Any) -> bool:
+    return any(vars(module).get("merged_adapters") for module in model.modules())
+
+
+def _is_base_as_before(model: Any, config: Any) -> bool:
+    """Whether the adapter can be loaded onto the base as it is now. Loading it would repeat any change that it made."""
+    if config.is_prompt_learning or config.is_adaption_prompt:  # transformers loads neither kind.
+        return False
+    if getattr(config, "layer_replication", None) or _is_merged(model):
+        return False
+    return getattr(config, "init_lora_weights", True) in _INITIALIZATIONS_OF_THE_ADAPTER_ALONE
+
+
+def _with_base(model: Any, shapes: Shapes, configs: PretrainedConfigs, *, is_peft_model: bool) -> PretrainedConfigs:
+    """Returns `configs` with the keys that the base model has without the adapters, and the layout of its files."""
     prefix = _PEFT_PREFIX if is_peft_model else ""
+    base = model.get_base_model() if is_peft_model else model
     # PEFT only passes the values on, so each can be its own key.
-    state_dict = {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
-    base = Disguised(model.get_base_model() if is_peft_model else model, state_dict=lambda: state_dict)
-    disguised = Disguised(model, base_model=Disguised(base, model=base), **huggingface_private.WITHOUT_PROMPT_LEARNING)
-    return tuple((key, base_key) for base_key, key in sys.modules["peft"].get_base_model_state_dict(disguised).items())
+    state_dict = {key.removeprefix(prefix): key for key in shapes if key.startswith(prefix)}
+    tuner = Disguised(base, model=Disguised(base, state_dict=lambda: state_dict))
+    disguised = Disguised(model, base_model=tuner, **huggingface_private.WITHOUT_PROMPT_LEARNING)
+    keys = sys.modules["peft"].get_base_model_state_dict(disguised)
+    return configs._replace(
+        resized_base_keys=tuple((key, base_key) for base_key, key in keys.items()),
+        hub_layout=attempt(lambda: find_hub_layout(base, {base_key: shapes[key] for base_key, key in keys.items()})),
+    )
 
 
-def unlisted_tensors(model: Any) -> dict[str, torch.Tensor]:
+def unlisted_tensors(model: Any) -> Tensors:
     """The positions that SHiRA trains. They are in its file, but in no state dict."""
     configs = getattr(model, "peft_config", {})
     if not any(config.peft_type == "SHIRA" for config in configs.values()):
@@ -68,11 +114,10 @@ def unlisted_tensors(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _active_adapter(model: Any) -> str:
-    active = model.active_adapters
-    names = active() if callable(active) else active  # transformers has a method, and PEFT a property.
-    preferred = getattr(model, "active_adapter", None)
-    return str(preferred if isinstance(preferred, str) else names[0])
+def _active_adapters(model: Any) -> list[str]:
+    if callable(model.active_adapters):  # transformers has a method, and a PeftModel a property.
+        return list(model.active_adapters())
+    return [model.active_adapter]
 
 
 def _is_in_state_dict(model: Any, inactive_adapter: str) -> bool:
@@ -91,7 +136,7 @@ def _fields_set_on_saving(model: Any, config: Any) -> dict[str, Any]:
     return fields
 
 
-def _keys_in_adapter_file(model: Any, adapter: str, keys: list[str]) -> KeyPairs:
+def _keys_in_adapter_file(model: Any, adapter: str, keys: list[str], unlisted: Tensors) -> KeyPairs:
     """The keys that PEFT would save for an adapter, as (key, key in the adapter's file).
 
     PEFT itself is asked. It gets a state dict of empty stand-ins, which are then recognized in its answer. Whatever it
@@ -118,7 +163,7 @@ def _keys_in_adapter_file(model: Any, adapter: str, keys: list[str]) -> KeyPairs
             disguised, dict(stand_ins), adapter, save_embedding_layers=is_resized or "auto"
         )
 
-    key_by_id = {id(tensor): key for key, tensor in (stand_ins | unlisted_tensors(model)).items()}
+    key_by_id = {id(tensor): key for key, tensor in (stand_ins | unlisted).items()}
     pairs = [(key_by_id[id(tensor)], file_key) for file_key, tensor in saved.items() if id(tensor) in key_by_id]
     encoder = f"{PROMPT_ENCODER}{adapter}."
     if config.is_prompt_learning:

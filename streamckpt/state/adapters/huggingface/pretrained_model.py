@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from streamckpt.format.pretrained import KeyPairs
-from streamckpt.state.adapters.huggingface.hub_layout import find_hub_layout
 from streamckpt.state.adapters.huggingface.probing import attempt
 from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
 from streamckpt.state.compat import huggingface_private
@@ -25,15 +24,16 @@ def settings(model: Any) -> object:
     """All that `describe` depends on, beside the shapes. It is only to be compared by its `repr`."""
     generation_config = getattr(model, "generation_config", None)
     generation_fields = vars(generation_config) if generation_config else None
-    return vars(model.config), generation_fields, _ties(model), huggingface_private.auto_classes(model)
+    return vars(model.config), generation_fields, _ties(model), _dtype(model), huggingface_private.auto_classes(model)
 
 
-def describe(model: Any, cls: type, shapes: Shapes) -> PretrainedConfigs:
+def describe(model: Any, shapes: Shapes) -> PretrainedConfigs:
+    """All but the layout of its files, which adapters would make meaningless."""
     config = json.loads(model.config.to_json_string())
-    config["architectures"] = [cls.__name__]
-    config["dtype"] = attempt(lambda: DTYPE_NAMES[model.dtype])  # A pipeline stage may have no parameter.
+    config["architectures"] = [type(model).__name__]
+    config["dtype"] = _dtype(model)
     config.pop("transformers_weights", None)  # It names the file that the model was loaded from.
-    code = attempt(lambda: _collect_code(model, cls, config))
+    code = attempt(lambda: _collect_code(model, config))
     return PretrainedConfigs(
         config=json.dumps(config),
         generation_config=_generation_config(model),
@@ -41,8 +41,13 @@ def describe(model: Any, cls: type, shapes: Shapes) -> PretrainedConfigs:
         code=code or (),
         float32_beside_float16=_kept_in_float32(model, shapes, torch.float16),
         float32_beside_bfloat16=_kept_in_float32(model, shapes, torch.bfloat16),
-        hub_layout=attempt(lambda: find_hub_layout(model, shapes)),
     )
+
+
+def _dtype(model: Any) -> str | None:
+    """That of its first floating-point parameter. A pipeline stage may have none."""
+    dtypes = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    return next(map(DTYPE_NAMES.get, dtypes), None)
 
 
 def _ties(model: Any) -> dict[str, str]:
@@ -63,12 +68,12 @@ def _kept_in_float32(model: Any, shapes: Shapes, dtype: torch.dtype) -> tuple[st
     return tuple(attempt(lambda: huggingface_private.keys_kept_in_float32(model, shapes, dtype)) or ())
 
 
-def _collect_code(model: Any, cls: type, config: dict[str, Any]) -> KeyPairs:
+def _collect_code(model: Any, config: dict[str, Any]) -> KeyPairs:
     """The names and texts of the files that define a model which is not transformers' own. It fills in `auto_map`."""
     model_auto_class, config_auto_class = huggingface_private.auto_classes(model)
     defined: list[Any] = []
     if model_auto_class:
-        defined.append(object.__new__(cls))  # Only its class is looked at, and FSDP has swapped that of the model.
+        defined.append(model)
     if config_auto_class:
         defined.append(model.config)
     if not defined:

@@ -27,10 +27,7 @@ class Disguised:
 
 
 def attempt(ask: Callable[[], T]) -> T | None:
-    """The answer, or None if asking fails. A model that cannot be described is no reason to go without a checkpoint.
-
-    An export says what it lacks for that.
-    """
+    """The answer, or None if asking fails. It is for the parts of a description that an export can do without."""
     try:
         return ask()
     except Exception:
