@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +23,16 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 import streamckpt
 from streamckpt import CheckpointWarning, UsageError
 from tests.support.compare import assert_same, assert_same_items, files_of
-from tests.support.pretrained import FAMILIES, TOKENS, assert_same_folder, names_in, output_of, tensors_in, tiny
+from tests.support.pretrained import (
+    FAMILIES,
+    TOKENS,
+    assert_same_folder,
+    disturbed,
+    names_in,
+    output_of,
+    tensors_in,
+    tiny,
+)
 from tests.support.ranks import passes_on_ranks, run_script
 
 FORMATS = ["safetensors", "huggingface"]
@@ -150,7 +160,7 @@ def test_sharding_and_wrappers_leave_no_trace(sharding, run, own, out, tmp_path)
     assert_same_folder(out, own)
 
 
-def test_the_export_follows_a_model_that_changes_between_saves(run, own, out):
+def test_the_export_follows_a_model_that_changes_between_saves(mode, run, own, out):
     model = tiny("mixtral")
     with streamckpt.Checkpointer(run, {"model": model}) as ckpt:
         ckpt.save(1)
@@ -308,6 +318,19 @@ def test_a_processor_is_written_with_its_subfolders(format, disk_or_s3, own, out
     for name in names_in(own):
         (out / name).write_text("earlier")
     streamckpt.merge(disk_or_s3, out, format=format, overwrite=True)
+    assert_same_folder(out, own)
+
+
+def test_a_folder_with_subfolders_is_replaced_on_s3(run, s3_run, own, out):
+    model = tiny("mixtral")
+    templates = {"default": "{{ messages }}", "tools": "{{ tools }}"}
+    for step, last in enumerate((templates | {"gone": "{{ 1 }}"}, templates)):
+        streamckpt.save(run, {"model": disturbed(model)}, step, attach={"tokenizer": tokenizer(template=last)})
+        streamckpt.merge(run, s3_run, format="huggingface", overwrite=True)
+    model.save_pretrained(own)
+    tokenizer(template=templates).save_pretrained(own)
+    filesystem, path = fsspec.url_to_fs(s3_run, skip_instance_cache=True)
+    filesystem.get(f"{path}/", f"{out}/", recursive=True)
     assert_same_folder(out, own)
 
 
