@@ -22,7 +22,7 @@ from streamckpt.job.entering import check_run
 from streamckpt.job.history import History
 from streamckpt.job.pending import PendingSave, VerdictBoard
 from streamckpt.job.recovery.inherited_prune import InheritedPrune
-from streamckpt.job.recovery.restart import refuse_starting_over
+from streamckpt.job.recovery.restart import newest_unsaved_step, refuse_starting_over
 from streamckpt.job.settings import JobSettings
 from streamckpt.job.snapshot import Snapshot, ThreadBudget
 from streamckpt.job.snapshotter import ReadPosition, Snapshotter
@@ -113,6 +113,11 @@ class Job:
     def takes_snapshots(self) -> bool:
         return self._settings.takes_snapshots
 
+    @property
+    def parent_attempt(self) -> Attempt | None:
+        """The checkpoint that the next save continues: the last that this job has resumed from or committed."""
+        return self._history.parent_attempt
+
     def is_inherited(self) -> bool:
         """Whether this is a forked child's copy of the job, which has none of the threads."""
         return self._pid != os.getpid()
@@ -150,6 +155,10 @@ class Job:
         outcome = takeover.resume(state, step, options)
         self._has_tried_resuming = True
         return outcome
+
+    def newest_unsaved_step(self) -> int | None:
+        """Collective. The step of a dead job's snapshot that is lost unless this job resumes it, if there is one."""
+        return newest_unsaved_step(self.runtime, self.ranks, "looking for snapshots", self._backends)
 
     def _follow_inherited(self, attempt: Attempt, work: SaveWork) -> PendingSave:
         budget = ThreadBudget(self.runtime, self.stager, threads_beside_training=1)

@@ -106,6 +106,17 @@ class Restart:
         return resumed
 
 
+def newest_unsaved_step(runtime: Runtime, ranks: Ranks, call: str, backends: AllBackends) -> int | None:
+    """Collective. The step of the newest snapshot that a dead job has left, unless that is a checkpoint by now."""
+    if not backends.any_sidecar:
+        return None
+    inventory = take_inventory(runtime, ranks, call, backends.snapshots)
+    if inventory is None:
+        return None
+    unsaved = [held for held in (*inventory.snapshots, *inventory.partial) if not is_stored(inventory, held)]
+    return max((held.head.id.attempt.step for held in unsaved), default=None)
+
+
 def refuse_starting_over(runtime: Runtime, ranks: Ranks, call: str, backends: AllBackends, step: int) -> None:
     """Collective. Guards a dead job's snapshots from a job that has not resumed, and is about to claim the run.
 
