@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ try:
     from streamckpt.integrations._trainer.best import BestStep
     from streamckpt.integrations._trainer.options import warn_of_hub_arguments, with_defaults
     from streamckpt.integrations._trainer.output_dir import UrlAwareTrainer
-    from streamckpt.integrations._trainer.restoring import OPTIMIZATION_ENTRIES, restore_start
+    from streamckpt.integrations._trainer.restoring import OPTIMIZATION_ENTRIES, restore_start, warn_of_dropped_snapshot
     from streamckpt.integrations._trainer.start import Start, choose_start
     from streamckpt.integrations._trainer.stock_folder import load_stock_weights
     from streamckpt.integrations._trainer.stored_run import StoredRun
@@ -172,7 +173,7 @@ class Trainer(UrlAwareTrainer):
         self._given_settings = None
         self._best_step_requested = None
         self._last_evaluation = None
-        with self._open_while_training:
+        with self._open_while_training, self._without_events_of_skipped_epochs():
             return super().train(self._training_start.stock_folder, None, *args, **kwargs)
 
     # These override private methods of transformers' Trainer.
@@ -185,10 +186,12 @@ class Trainer(UrlAwareTrainer):
         self._run_origin = given_origin
         self._resumed_epoch = None
         records = Bookkeeping(self._read_records)
-        self._enter_checkpointer(records)
+        options = with_defaults(self._options, self)
+        self._enter_checkpointer(records, options)
         subclasses.write_model_card(self, subclasses.later_bases(self, Trainer))
 
         start = self._training_start
+        warn_of_dropped_snapshot(start, self._stored_run, self._checkpointer)
         step = restore_start(start, self._stored_run, self._checkpointer, self._saved_entries)
         self._resumed_random_states = randomness.get_global()
         saved = share_records(records.restored, _broadcast, self.args.device)
@@ -196,7 +199,7 @@ class Trainer(UrlAwareTrainer):
             self._restore_records(saved, step, max_steps)
             start = dataclasses.replace(start, stock_folder=None)  # A snapshot has gone before it.
         self._best_step = BestStep(
-            self, self._stored_run, self._checkpointer, self._saved_entries, self._load_stock_folder
+            self, self._stored_run, self._checkpointer, options, self._saved_entries, self._load_stock_folder
         )
         self._best_step.take_over(start)
         records.start_reading()
@@ -238,7 +241,6 @@ class Trainer(UrlAwareTrainer):
             if resumed_arguments is None:
                 return
             arguments |= resumed_arguments
-            self._resumed_epoch = None
         number = arguments["epoch"]
         length = arguments["num_update_steps_per_epoch"]
         steps_skipped = 0
@@ -305,15 +307,14 @@ class Trainer(UrlAwareTrainer):
 
     # Saving.
 
-    def _enter_checkpointer(self, records: Bookkeeping) -> None:
+    def _enter_checkpointer(self, records: Bookkeeping, options: dict[str, Any]) -> None:
         self._saved_entries = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
         if self.accelerator.scaler:
             self._saved_entries["scaler"] = self.accelerator.scaler
         if self.args.process_index == 0:  # The log differs between ranks, so only one of them saves it.
             self._saved_entries["trainer"] = records
-        options = with_defaults(self._options, self)
         if self._training_start.leaves_run or self._training_start.stock_folder is not None:
-            options["overwrite"] = True
+            options = options | {"overwrite": True}
         checkpointer = make_checkpointer(self._url, self._saved_entries, options)
         self._checkpointer = self._open_while_training.enter_context(checkpointer)
         if self.args.save_strategy == "steps" and options.get("every") is None:
@@ -383,12 +384,36 @@ class Trainer(UrlAwareTrainer):
         self.state = dataclasses.replace(self.state, **saved["state"], stateful_callbacks=None)
         self.state.global_step = step
         self.state.init_training_references(self, max_steps, self.state.num_train_epochs, None)
-        for callback, saved_callback in zip(self._exportable_callbacks(), saved["callbacks"], strict=False):
-            if saved_callback["type"] == type(callback).__name__:
-                vars(callback).update(saved_callback["attributes"])
+        self._restore_callbacks(saved["callbacks"])
         self._resumed_epoch = saved["epoch"]
         self._run_origin = saved.get("origin", self._run_origin)  # The first release stored neither of these two.
         subclasses.restore_attributes(self, saved.get("attributes", {}))
+
+    def _restore_callbacks(self, saved: list[dict[str, Any]]) -> None:
+        """Pairs callbacks by class, as transformers does, since a restart may have others or another order."""
+        attributes_by_type = collections.defaultdict(list)
+        for each in saved:
+            attributes_by_type[each["type"]].append(each["attributes"])
+        for callback in self._exportable_callbacks():
+            remaining = attributes_by_type[type(callback).__name__]
+            if remaining:
+                vars(callback).update(remaining.pop(0))
+
+    @contextlib.contextmanager
+    def _without_events_of_skipped_epochs(self) -> Iterator[None]:
+        """Keeps `on_epoch_begin` from the callbacks until `_resume_epoch` has reached an epoch that runs."""
+        handler: Any = self.callback_handler
+        announce = handler.on_epoch_begin
+
+        def announce_unless_skipped(args: Any, state: Any, control: Any) -> Any:
+            is_skipped = self._has_nothing_to_do or self._resumed_epoch is not None
+            return control if is_skipped else announce(args, state, control)
+
+        handler.on_epoch_begin = announce_unless_skipped
+        try:
+            yield
+        finally:
+            del handler.on_epoch_begin
 
     def _resume_epoch(self, saved: TrainerPosition, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """Sets the random states for going on in the epoch that `_run_epoch` was called for with `arguments`.
@@ -403,7 +428,11 @@ class Trainer(UrlAwareTrainer):
         else:
             number = saved["number"]
             steps_done = self.state.global_step - saved["first_step"]
-        if arguments["epoch"] < number or self.control.should_training_stop:
+        if arguments["epoch"] < number:
+            return None
+        self._resumed_epoch = None
+        self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
+        if self.control.should_training_stop:
             return None
         if length_has_changed:
             warn(f"An epoch now has {length} steps, not {saved['length']}, so some data repeats or is left out.")

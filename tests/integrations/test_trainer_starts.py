@@ -334,3 +334,156 @@ def test_a_snapshot_goes_before_the_folder_that_was_taken_over(run, new_sidecar)
     [(resumed, first_step)] = passes_on_ranks(0, _is_killed_after_a_take_over, run, node.socket, None)
     assert_same(resumed, expected)
     assert first_step > 4
+
+
+def _is_killed_before_a_save(run, socket):
+    class Kills(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 7:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    given = {"checkpoint_options": {"snapshot_every": 1, "daemon": socket}, "callbacks": [Kills()]}
+    train(Trainer, run, given=given, save_strategy="no")
+
+
+def _starts_twice(run, socket, wish):
+    given = {"checkpoint_options": {"snapshot_every": 1, "daemon": socket}}
+    with notices() as first:
+        train(Trainer, run, resume=wish, given=given, max_steps=3)
+    with notices() as second:
+        train(Trainer, run, resume=wish, given=given, max_steps=3)
+    return [[text for text in told if "snapshot" in text] for told in (first, second)]
+
+
+@pytest.mark.parametrize("wish", [False, 2])
+def test_a_start_that_drops_a_killed_jobs_snapshot_says_so(run, new_sidecar, wish):
+    node = new_sidecar().start("--rescue-after", "1h")
+    train(Trainer, run, max_steps=2)
+    assert on_ranks(0, _is_killed_before_a_save, run, node.socket) == [-signal.SIGKILL]
+    [(first, second)] = passes_on_ranks(0, _starts_twice, run, node.socket, wish)
+    assert len(first) == 1 and "has left a snapshot of step" in first[0]
+    assert second == []
+
+
+# What a start must not mistake for something else.
+
+
+def test_a_start_from_another_run_deletes_nothing_before_its_first_save(run, tmp_path):
+    train(Trainer, tmp_path / "other", max_steps=4, **EARLY_BEST)
+    before = train(Trainer, run, tiny(seed=3), save_total_limit=1)
+    crashes = {"callbacks": [CrashesAt(4)]}
+    with notices(), pytest.raises(Crash):
+        train(Trainer, run, resume=tmp_path / "other", given=crashes, save_total_limit=1, **LOADS_BEST)
+    assert_same_items(stored_weights(run, 8), weights(before))
+    with notices():
+        resumed = train(Trainer, run, max_steps=10)
+    assert_same(weights(resumed), weights(train(Stock, tmp_path / "stock", tiny(seed=3), max_steps=10)))
+
+
+def test_a_run_with_the_files_of_save_model_and_save_state_is_still_a_run(run, tmp_path):
+    other = train(Trainer, tmp_path / "other", max_steps=4, **LOADS_BEST)
+    other.save_model()
+    other.save_state()
+    expected = weights(train(Stock, tmp_path / "stock", **EARLY_BEST))
+    for folder in (run, tmp_path / "other"):
+        assert_same(weights(train(Trainer, folder, resume=tmp_path / "other", **EARLY_BEST)), expected)
+
+
+def test_an_earlier_copy_of_the_run_is_a_roll_back_and_a_link_to_it_is_not(run, tmp_path):
+    train(Trainer, run, max_steps=2)
+    shutil.copytree(run, tmp_path / "backup")
+    (tmp_path / "link").symlink_to(run)
+    train(Trainer, run, max_steps=4)
+    assert train(Trainer, run, resume=tmp_path / "link", max_steps=6)._initial_global_step == 4
+    with pytest.warns(streamckpt.CheckpointWarning, match="roll-back to step 2 abandons steps 4, 6"):
+        assert train(Trainer, run, resume=tmp_path / "backup", max_steps=3)._initial_global_step == 2
+
+
+def test_a_step_may_be_given_as_text(run):
+    train(Trainer, run, max_steps=4)
+    with pytest.warns(streamckpt.CheckpointWarning, match="roll-back to step 2"):
+        assert train(Trainer, run, resume="2", max_steps=3)._initial_global_step == 2
+
+
+def test_a_script_goes_on_after_the_folder_that_it_took_over_is_deleted(run, unbroken):
+    train(Stock, run, max_steps=2)
+    train(Trainer, run, resume=run / "checkpoint-2", max_steps=4)
+    shutil.rmtree(run / "checkpoint-2")
+    with pytest.warns(streamckpt.CheckpointWarning, match="checkpoint-2 holds no checkpoint, so the latest"):
+        assert_same(weights(train(Trainer, run, tiny(seed=1), run / "checkpoint-2")), unbroken)
+
+
+def test_a_folder_that_is_ahead_of_the_run_is_not_passed_over_in_silence(run, tmp_path):
+    train(Trainer, run, max_steps=2)
+    train(Stock, run, max_steps=4)
+    with pytest.warns(streamckpt.CheckpointWarning, match="checkpoint-4 is not used.*\\. To go back to that folder"):
+        assert train(Trainer, run, resume=True, max_steps=3)._initial_global_step == 2
+    assert train(Trainer, run, resume=True, given={"run": tmp_path / "new"}, max_steps=5)._initial_global_step == 4
+
+
+def test_only_the_last_folder_that_a_callback_has_left_stands_for_the_latest(run):
+    train(Trainer, run, max_steps=4)
+    for step in (2, 4):
+        (run / f"checkpoint-{step}").mkdir()
+    with pytest.raises(streamckpt.CheckpointNotFoundError, match="such as .*step-00000002"):
+        train(Trainer, run, resume=run / "checkpoint-2")
+    assert train(Trainer, run, resume=run / "checkpoint-4", max_steps=5)._initial_global_step == 4
+
+
+def test_an_abandoned_step_with_the_same_score_is_not_the_best(run):
+    given = {"compute_metrics": lambda predictions: {"accuracy": 0.5}}
+    settings = EARLY_BEST | {"metric_for_best_model": "accuracy", "max_steps": 4}
+    train(Trainer, run, given=given, **settings)
+    with notices():
+        fresh = train(Trainer, run, tiny(seed=7), False, given, save_steps=4, **settings)
+    assert_same_items(stored_weights(fresh.state.best_model_checkpoint), weights(fresh))
+
+
+def test_only_a_pattern_that_matches_no_entry_at_all_is_called_unused(run):
+    train(Stock, run, max_steps=4, **EARLY_BEST)
+    given = {"checkpoint_options": {"exclude": ["sched", "*.exp_avg_sq", "typo"]}}
+    with notices() as told:
+        train(Trainer, run, resume=True, given=given, **LOADS_BEST)
+    assert told == ["These patterns match no entry of the state: typo."]
+
+
+def test_the_remedy_for_a_run_of_another_model_works(run):
+    train(Trainer, run, max_steps=2)
+    with pytest.raises(streamckpt.StateMismatchError, match="pass resume_from_checkpoint=False") as raised:
+        train(Trainer, run, tiny(num_hidden_layers=2))
+    assert "strict=False" not in str(raised.value)
+    with notices():
+        assert train(Trainer, run, tiny(num_hidden_layers=2), False, max_steps=2).state.global_step == 2
+
+
+# What callbacks see of a resume.
+
+
+@pytest.mark.parametrize("step", [6, 8])
+def test_a_resume_begins_only_the_epochs_that_transformers_own_does(run, tmp_path, step):
+    class Notes(transformers.TrainerCallback):
+        def __init__(self):
+            self.begun_at = []
+
+        def on_epoch_begin(self, args, state, control, **_):
+            self.begun_at.append(state.global_step)
+
+    ours, stock = Notes(), Notes()
+    for kind, folder, callback in ((Trainer, run, ours), (Stock, tmp_path / "stock", stock)):
+        train(kind, folder, max_steps=step)
+        train(kind, folder, resume=True, given={"callbacks": [callback]}, max_steps=13)
+    assert ours.begun_at == stock.begun_at == [step, 12]
+
+
+def test_early_stopping_keeps_its_count_when_a_restart_has_another_callback(run, tmp_path):
+    class Added(transformers.TrainerCallback, transformers.trainer_callback.ExportableState):
+        def state(self):
+            return {"args": {}, "attributes": {}}
+
+    def stops_at(kind, folder, *callbacks):
+        given = {"callbacks": [*callbacks, transformers.EarlyStoppingCallback(3)]}
+        return train(kind, folder, given=given, max_steps=20, **LOADS_BEST).state.global_step
+
+    with pytest.raises(Crash):
+        stops_at(Trainer, run, CrashesAt(7))
+    assert stops_at(Trainer, run, Added()) == stops_at(Stock, tmp_path / "stock") == 8

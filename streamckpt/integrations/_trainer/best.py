@@ -7,23 +7,37 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from streamckpt.api.checkpointer import Checkpointer
+from streamckpt.base.checks import ChosenStep
 from streamckpt.base.errors import CheckpointError, warn
-from streamckpt.integrations._shared import on_any_rank, wait_until_stored
+from streamckpt.format.records import Attempt
+from streamckpt.integrations._shared import on_any_rank
 from streamckpt.integrations._trainer.options import best_metric_name
-from streamckpt.integrations._trainer.restoring import Entries, leaving_out, restore_start
+from streamckpt.integrations._trainer.restoring import Entries, restore_start
 from streamckpt.integrations._trainer.start import Start
 from streamckpt.integrations._trainer.stock_folder import is_stock_folder
-from streamckpt.integrations._trainer.stored_run import ADOPTED_FROM, StoredRun
+from streamckpt.integrations._trainer.stored_run import ADOPTED_FROM, StoredRun, without_pattern_warnings
 from streamckpt.storage.masking import mask_urls_in
+
+# How the Checkpointer that stores adopted weights differs from the Trainer's. Above all it deletes nothing, since
+# those weights cannot be resumed, and so must not push out a checkpoint that can.
+_ADOPTING_OPTIONS = {
+    "keep": None,
+    "keep_every": 1,
+    "overwrite": True,
+    "daemon": False,
+    "snapshot_every": None,
+    "max_unsaved": None,
+    "signals": False,
+}
 
 
 class _Found(NamedTuple):
@@ -42,6 +56,7 @@ class BestStep:
         trainer: Whose state it reads and sets.
         run: The trainer's run.
         checkpointer: The one that writes to that run.
+        options: Its options.
         entries: Its state.
         load_stock_folder: Loads the weights of one of transformers' own folders.
     """
@@ -51,12 +66,14 @@ class BestStep:
         trainer: transformers.Trainer,
         run: StoredRun,
         checkpointer: Checkpointer,
+        options: Mapping[str, Any],
         entries: Entries,
         load_stock_folder: Callable[[str], None],
     ) -> None:
         self._trainer = trainer
         self._run = run
         self._checkpointer = checkpointer
+        self._options = options
         self._entries = entries
         self._load_stock_folder = load_stock_folder
         self._metric = best_metric_name(trainer.args)
@@ -79,11 +96,11 @@ class BestStep:
                 self._adopt(best)
                 self._load_stock_folder(start.stock_folder)
         elif start.other_run is not None:
-            best = self._find_above(start.other_run) or self._find_in(start.other_run)
+            best = self._find_in_other_run(start.other_run, start.step)
             if best is not None:
                 self._adopt(best)
                 restore_start(start, self._run, self._checkpointer, self._entries)
-        best = self._find_in(self._run)
+        best = self._find_in_own_run()
         self.name(None if best is None else best.folder)
 
     def choose(self) -> None:
@@ -93,7 +110,7 @@ class BestStep:
         wanted = state.best_global_step
         if wanted is None:
             return
-        best = self._find_in(self._run)
+        best = self._find_in_own_run()
         if best is None or best.step != wanted:
             stock = self._find_in_stock_folders(args.output_dir or "")
             if stock is not None and stock.step == wanted:
@@ -120,16 +137,30 @@ class BestStep:
         """Loads weights from before this run, and makes them its first checkpoint, so that `step="best"` finds them."""
         best.load_weights()
         metrics = {self._metric: best.value, ADOPTED_FROM: os.path.basename(best.folder)}
-        with leaving_out(self._entries.keys() - {"model"}, self._entries):
-            self._checkpointer.save(best.step, metrics)
-            wait_until_stored(self._checkpointer, best.step)
+        options = {**self._options, **_ADOPTING_OPTIONS}
+        with without_pattern_warnings():
+            with Checkpointer(self._run.url, {"model": self._entries["model"]}, **options) as adopting:
+                adopting.save(best.step, metrics)
+            self._trainer.accelerator.wait_for_everyone()
+            self._checkpointer.resume(best.step, only="model")  # So that the Trainer's saves continue this one.
 
-    def _find_in(self, run: StoredRun) -> _Found | None:
-        """The best evaluation that has a checkpoint in `run`. Among equals, the earlier one wins."""
-        # Only the evaluations tell which checkpoints are this training's. Others may be from an abandoned branch.
+    def _find_in_own_run(self) -> _Found | None:
+        return self._find_in(self._run, self._checkpointer._job().parent_attempt)
+
+    def _find_in_other_run(self, place: StoredRun, step: ChosenStep) -> _Found | None:
+        """The best up to `step`. If `place` is that step's folder, the run above it is searched first."""
+        start = place.find(step)
+        best = None
+        if start.is_whole_url:
+            with contextlib.suppress(CheckpointError):  # What lies above it need not be readable.
+                best = self._find_in(place.above(), start.attempt)
+        return best or self._find_in(place, start.attempt)
+
+    def _find_in(self, run: StoredRun, last: Attempt | None) -> _Found | None:
+        """The best evaluation that has a checkpoint on the branch that ends at `last`. The earliest of equals wins."""
         evaluated = _evaluations(self._metric, self._trainer.state)
         candidates = []
-        for stored in sorted(run.contents().stored, key=lambda each: each.step):
+        for stored in run.branch_to(last):
             value = stored.metrics.get(self._metric)
             if value is not None and (stored.step, value) in evaluated:
                 folder = run.url if stored.is_whole_url else run.url_of(stored.step)
@@ -137,13 +168,6 @@ class BestStep:
                 candidates.append(_Found(stored.step, value, folder, load_weights))
         choose = max if self._trainer.args.greater_is_better else min
         return choose(candidates, key=lambda candidate: candidate.value, default=None)
-
-    def _find_above(self, place: StoredRun) -> _Found | None:
-        """The best in the run above `place`, if that is a step's folder."""
-        with contextlib.suppress(CheckpointError):  # What lies above it need not be readable.
-            if place.find(None).is_whole_url:
-                return self._find_in(place.above())
-        return None
 
     def _find_in_stock_folders(self, output_dir: str) -> _Found | None:
         """The best step if transformers has written it to `output_dir`, or else the folder that the state names."""

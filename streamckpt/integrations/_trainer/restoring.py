@@ -9,7 +9,7 @@ from typing import Any
 
 from streamckpt.api.checkpointer import Checkpointer
 from streamckpt.base.errors import StateMismatchError, UsageError
-from streamckpt.integrations._trainer.notices import tell
+from streamckpt.integrations._trainer.notices import shown, tell
 from streamckpt.integrations._trainer.start import Start
 from streamckpt.integrations._trainer.stored_run import StoredRun
 
@@ -20,6 +20,30 @@ OPTIMIZATION_ENTRIES = ("optim", "sched", "scaler")  # Those that `save_only_mod
 
 def restore_start(start: Start, run: StoredRun, checkpointer: Checkpointer, entries: Entries) -> int:
     """Collective. Restores `entries` if there is something to start from, and returns its step."""
+    try:
+        return _restore_start(start, run, checkpointer, entries)
+    except StateMismatchError as mismatch:
+        mismatch.remedy = (  # Its own names options that `train` does not have.
+            "Build the model and the optimizer as the job that saved it did, "
+            "or leave entries out with checkpoint_options={'exclude': [...]}. "
+            "For a new training, use another output_dir, or pass resume_from_checkpoint=False."
+        )
+        raise
+
+
+def warn_of_dropped_snapshot(start: Start, run: StoredRun, checkpointer: Checkpointer) -> None:
+    """Collective. Warns if an earlier job has left a snapshot, and `start` passes over it."""
+    if not start.leaves_run and start.step is None:
+        return
+    step = checkpointer._job().newest_unsaved_step()
+    if step is not None:
+        tell(
+            f"An earlier job has left a snapshot of step {step} of {shown(run.url)}, which is in no checkpoint yet. "
+            "This start drops it. To go on from such a snapshot, leave resume_from_checkpoint out."
+        )
+
+
+def _restore_start(start: Start, run: StoredRun, checkpointer: Checkpointer, entries: Entries) -> int:
     if start.other_run is not None:
         return _restore(functools.partial(start.other_run.restore, entries, start.step), entries)
     if start.leaves_run:
@@ -27,11 +51,14 @@ def restore_start(start: Start, run: StoredRun, checkpointer: Checkpointer, entr
     try:
         return _restore(functools.partial(checkpointer.resume, start.step), entries)
     except StateMismatchError:
-        chosen = [each for each in run.contents().stored if start.step in (None, each.step)]
+        contents = run.contents()
+        chosen = [each for each in contents.stored if start.step in (None, each.step)]
         if not chosen or not chosen[-1].is_adopted:
             raise
     if start.stock_folder is not None:  # The job before has taken it over too, and has ended before a save.
         return 0
+    if start.step is None and contents.trained:  # A start from another run has ended before a save.
+        return _restore(functools.partial(checkpointer.resume, contents.trained[-1].step), entries)
     raise UsageError(
         f"Step {chosen[-1].step} of the run holds only weights: the best from before the run began.",
         remedy="Pass the resume_from_checkpoint that the run began with, or a later step of the run.",
@@ -39,7 +66,7 @@ def restore_start(start: Start, run: StoredRun, checkpointer: Checkpointer, entr
 
 
 @contextlib.contextmanager
-def leaving_out(names: Iterable[str], entries: Entries) -> Iterator[None]:
+def _leaving_out(names: Iterable[str], entries: Entries) -> Iterator[None]:
     """Takes some entries out of the state for a while."""
     complete = dict(entries)
     for name in list(names):
@@ -57,7 +84,7 @@ def _restore(restore: Callable[[], int], entries: Entries) -> int:
         return restore()
     except StateMismatchError as mismatch:
         try:
-            with leaving_out(OPTIMIZATION_ENTRIES, entries):
+            with _leaving_out(OPTIMIZATION_ENTRIES, entries):
                 step = restore()  # It refuses a checkpoint that does have those entries.
         except StateMismatchError:
             raise mismatch from None

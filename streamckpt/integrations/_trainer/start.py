@@ -47,10 +47,9 @@ def choose_start(wish: Any, run: StoredRun, output_dir: str) -> Start:
         _warn_of_leaving(run, "resume_from_checkpoint=False starts afresh")
         return Start(leaves_run=True)
     if wish is True:
-        folder = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
-        if folder is None or run.contents().has_training:
-            return Start()
-        return Start(stock_folder=folder)
+        return _take_over_last(output_dir, run)
+    if isinstance(wish, str) and wish.isdecimal() and not os.path.isdir(wish):  # As from a command line.
+        wish = int(wish)
     is_place = isinstance(wish, str | os.PathLike) and (wish not in ("best", "latest") or os.path.isdir(wish))
     if is_place:
         return _start_at(os.fspath(wish), run)
@@ -60,34 +59,69 @@ def choose_start(wish: Any, run: StoredRun, output_dir: str) -> Start:
 
 def _start_at(place: str, run: StoredRun) -> Start:
     named = run.at(place)
-    is_named_as_stock = os.path.basename(named.url).startswith(f"{PREFIX_CHECKPOINT_DIR}-")
-    if is_local(named.url) and is_stock_folder(named.url):
+    # After `save_model` and `save_state`, a run's own folder looks like one of transformers', but has no optimizer.
+    if is_local(named.url) and is_stock_folder(named.url) and not named.contents().has_training:
         return _take_over(named.url, run)
     if named.url.rstrip("/") == run.url.rstrip("/"):
         return Start()
     try:
         found = named.find(None)
     except CheckpointNotFoundError:
-        if is_named_as_stock and os.path.isdir(named.url) and run.contents().has_training:
-            return Start()  # A callback has made that folder, and `get_last_checkpoint` has found it.
-        raise CheckpointNotFoundError(
-            f"resume_from_checkpoint names {shown(named.url)}, which is no checkpoint of streamckpt or transformers.",
-            remedy=f"Pass a step's number, or its folder, such as {shown(run.url_of(500))}.",
-        ) from None
-    if found.checksum in {each.checksum for each in run.contents().stored}:
-        return _roll_back(run, found.step) if found.is_whole_url else Start()
+        return _start_without(named.url, run)
+    own = [each.checksum for each in run.contents().stored]
+    if own[-1:] == [found.checksum] and not found.is_whole_url:  # The run itself, by another name.
+        return Start()
+    if found.checksum in own:
+        return _roll_back(run, found.step)
     _warn_of_leaving(run, f"Training goes on from step {found.step} of another run")
     return Start(leaves_run=True, step=found.step, other_run=named)
+
+
+def _start_without(place: str, run: StoredRun) -> Start:
+    """Where to start if `place` holds no checkpoint. That is an error, unless a restarted script would name it."""
+    parent, name = os.path.split(place.rstrip("/"))
+    number = name.removeprefix(f"{PREFIX_CHECKPOINT_DIR}-")
+    example = 500
+    contents = run.contents()
+    if number != name and number.isdecimal() and contents.has_training:
+        if os.path.isdir(place) and get_last_checkpoint(parent) == os.path.join(parent, name):
+            return Start()  # A callback has made that folder, and `get_last_checkpoint` has found it.
+        if int(number) not in {each.step for each in contents.trained}:
+            tell(f"{shown(place)} holds no checkpoint, so the latest of {shown(run.url)} is resumed.")
+            return Start()  # It may have been taken over, and deleted since.
+        example = int(number)
+    raise CheckpointNotFoundError(
+        f"resume_from_checkpoint names {shown(place)}, which is no checkpoint of streamckpt or transformers.",
+        remedy=f"Pass a step's number, or its folder, such as {shown(run.url_of(example))}.",
+    ) from None
+
+
+def _take_over_last(output_dir: str, run: StoredRun) -> Start:
+    """A restart passes over the folder that it has taken over. One that is ahead of the run gets a warning."""
+    folder = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
+    contents = run.contents()
+    if folder is None:
+        return Start()
+    if not contents.has_training:
+        return Start(stock_folder=folder)
+    folder_step = int(folder.rpartition("-")[2])
+    if is_stock_folder(folder) and all(each.step < folder_step for each in contents.stored):
+        _warn_of_unused_folder(folder, run)
+    return Start()
 
 
 def _take_over(folder: str, run: StoredRun) -> Start:
     if not run.contents().has_training:
         return Start(stock_folder=folder)
+    _warn_of_unused_folder(folder, run)
+    return Start()
+
+
+def _warn_of_unused_folder(folder: str, run: StoredRun) -> None:
     tell(
         f"{shown(folder)} is not used, since {shown(run.url)} has checkpoints of its own, and the latest is resumed. "
         "To go back to that folder, give the Trainer a new run."
     )
-    return Start()
 
 
 def _roll_back(run: StoredRun, step: int) -> Start:
@@ -102,7 +136,7 @@ def _roll_back(run: StoredRun, step: int) -> Start:
 
 
 def _warn_of_leaving(run: StoredRun, cause: str) -> None:
-    steps = sorted(each.step for each in run.contents().stored if not each.is_adopted)
+    steps = sorted(each.step for each in run.contents().trained)
     if steps:
         tell(
             f"{cause}, which abandons {name_steps(steps)} of {shown(run.url)} at its first save. "

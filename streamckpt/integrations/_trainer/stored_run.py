@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from streamckpt.api.listing import describe_checkpoint
 from streamckpt.api.loading import load
 from streamckpt.base.checks import DEFAULT_TIMEOUT, ChosenStep
+from streamckpt.base.errors import CheckpointWarning
 from streamckpt.engine.run.choosing import find_commit
 from streamckpt.engine.run.commits import Commit
 from streamckpt.engine.run.listing import list_run
 from streamckpt.format.names import Patterns
-from streamckpt.format.records import step_folder
+from streamckpt.format.records import Attempt, MetaHead, step_folder
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.restorer import Restorer, locate
@@ -27,11 +30,15 @@ _LOAD_OPTIONS = ("exclude", "layouts", "group", "storage_options", "timeout")
 class StoredStep(NamedTuple):
     """What all ranks are told of one checkpoint."""
 
-    step: int
+    attempt: Attempt
     checksum: str  # Of its meta.json. It is the same by whichever URL the checkpoint is reached.
     metrics: dict[str, float]
     is_adopted: bool
     is_whole_url: bool  # Whether the URL is this step's folder, and no run.
+
+    @property
+    def step(self) -> int:
+        return self.attempt.step
 
 
 class Contents(NamedTuple):
@@ -41,9 +48,14 @@ class Contents(NamedTuple):
     has_unreadable: bool
 
     @property
+    def trained(self) -> list[StoredStep]:
+        """Those that can be resumed."""
+        return [each for each in self.stored if not each.is_adopted]
+
+    @property
     def has_training(self) -> bool:
         """Whether there is anything to resume."""
-        return self.has_unreadable or any(not each.is_adopted for each in self.stored)
+        return self.has_unreadable or bool(self.trained)
 
 
 class StoredRun:
@@ -77,6 +89,19 @@ class StoredRun:
         contents: Contents = self._ask_rank_zero(survey, Contents)
         return contents
 
+    def branch_to(self, last: Attempt | None) -> list[StoredStep]:
+        """The checkpoint that rank 0 names as `last` and its ancestors, or none if the run does not have it."""
+
+        async def trace(storage: Storage) -> list[StoredStep]:
+            commits = (await list_run(storage, quickly=True)).commits
+            head = next((commit.head for commit in commits if commit.head.attempt == last), None)
+            if head is None:
+                return []
+            return [_describe(storage, commit) for commit in commits if _leads_to(commit.head.attempt, head)]
+
+        branch: list[StoredStep] = self._ask_rank_zero(trace, list[StoredStep])
+        return branch
+
     def find(self, step: ChosenStep) -> StoredStep:
         """The checkpoint that `step` means. Raises CheckpointNotFoundError without one."""
 
@@ -88,7 +113,8 @@ class StoredRun:
 
     def load_weights(self, model: Any, step: int) -> None:
         options = {name: self._options[name] for name in _LOAD_OPTIONS if name in self._options}
-        load(self.url, {"model": model}, step, only="model", **options)
+        with without_pattern_warnings():
+            load(self.url, {"model": model}, step, only="model", **options)
 
     def restore(self, state: Mapping[str, Any], step: ChosenStep) -> int:
         """Restores all that a resume would, random state included, and returns the step. It claims nothing."""
@@ -115,10 +141,23 @@ class StoredRun:
             return ranks.ask_rank_zero(call, lambda: runtime.run(question(runtime.storage)), kind)
 
 
+@contextlib.contextmanager
+def without_pattern_warnings() -> Iterator[None]:
+    """For a save or a load of the model alone, in which the patterns for the other entries must match nothing."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These patterns .*match no entry", CheckpointWarning)
+        yield
+
+
+def _leads_to(attempt: Attempt, head: MetaHead) -> bool:
+    """Whether `attempt` is that of `head` or of one of its ancestors."""
+    return attempt <= head.attempt and not any(gap.holds(attempt.job, attempt.save) for gap in head.abandoned)
+
+
 def _describe(storage: Storage, commit: Commit) -> StoredStep:
     metrics = describe_checkpoint(storage, commit.folder, commit.head).metrics
     return StoredStep(
-        step=commit.head.attempt.step,
+        attempt=commit.head.attempt,
         checksum=commit.checksum,
         metrics={name: float(value) for name, value in metrics.items() if not isinstance(value, str)},
         is_adopted=ADOPTED_FROM in metrics,
