@@ -17,6 +17,7 @@ from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import naming_entry
 from streamckpt.state.restore.bind_module_dict import metadata_at, state_dict_items
 from streamckpt.state.restore.binding import IN_PLACE, IN_STATE_DICT, BindContext, BindEntry, Binding, Builder
+from streamckpt.state.restore.imported import implied_casts
 from streamckpt.state.restore.module_trial import ModuleMisfits, copies_of, noting_left_over, put_back, try_on_module
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.tensors.bits import DTYPE_NAMES
@@ -94,6 +95,7 @@ class _ModuleBinder:
         is_imported = first_tensor is not None and not first_tensor.role  # A save gives each of a module's a role.
         if not is_imported or not isinstance(module, Module) or self._options.is_state_dict:
             return ()
+        self._binding.targets.allow_casts(self._path, implied_casts(module))
         fit = fit_imported_keys(self._view, module, live_keys, set(items))
         for saved_key, live_key in fit.renamed.items():
             items[live_key] = items.pop(saved_key)

@@ -31,6 +31,7 @@ _WARNINGS = {
     "not_finite": "These non-persistent buffers are not restored, and hold NaN",
     "omitted": "The checkpoint holds only trainable parameters, and lacks",
     "tied_to_excluded": "These are excluded, but change all the same, since they are tied to what is restored",
+    "unwanted_imports": "Only the weights are restored, since the state has no place for the rest of this import",
     "order_inferred": "The order of parameters across stages is inferred from names; check it against `param_names` in",
 }
 

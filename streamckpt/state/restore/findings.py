@@ -58,6 +58,7 @@ class Findings(Struct):
     borrowed: list[EntryPath] = []  # Taken from another rank of the same world, since this one saved none.
     omitted: list[EntryPath] = []  # Frozen parameters that `trainable_only` left out.
     tied_to_excluded: list[EntryPath] = []  # Excluded, but tied to a tensor that is restored.
+    unwanted_imports: list[EntryPath] = []  # Imported beside the weights, which are all that a resume asks for.
     order_inferred: list[EntryPath] = []  # Optimizers whose order of parameters is inferred from their names.
     in_plain_form: list[EntryPath] = []  # Typed values whose class is not known, each as one text with that.
     in_another_class: list[EntryPath] = []  # The same, where the live value's class has taken its place.

@@ -17,6 +17,7 @@ from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.bind_position import bind_position
 from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
+from streamckpt.state.restore.imported import unwanted_training_state
 from streamckpt.state.restore.layout_change import find_layout_change
 from streamckpt.state.restore.ledger import Ledger
 from streamckpt.state.restore.offers import Offers
@@ -74,10 +75,14 @@ class InPlaceRestore:
         classes = KnownClasses()
         classes.add([dict(state), *(view.items for view in self.index.views())])
         binding = Binding(self.saved, self.index, options, self.ledger, self.targets, change, classes, offers)
-        self._load_objects = Binder(binding).bind_mapping((), root, state, wants_all=resuming)
+        if resuming:
+            self.ledger.findings.unwanted_imports += unwanted_training_state(root, state, options.exclude)
+        wants_all = resuming and not self.ledger.findings.unwanted_imports
+        self._load_objects = Binder(binding).bind_mapping((), root, state, wants_all=wants_all)
         self.ledger.findings.strays += offers.strays
         if resuming and not offers.is_trial:
-            self._bind_random_state()
+            if wants_all:
+                self._bind_random_state()
             self.position = bind_position(binding)
         self.targets.allocate(self.index.all_parameters())
         self._note_side_effects()

@@ -104,6 +104,7 @@ class Targets:
         self._source = source
         self._ledger = ledger
         self._cast = cast
+        self._casts_below: dict[EntryPath, set[tuple[str, str]]] = {}
         self._new_dtype = new_dtype or (lambda entry: entry.dtype)
         self._stand_in = stand_in
         self._writer = DestinationWriter()
@@ -162,10 +163,20 @@ class Targets:
 
     def _check_fit(self, path: EntryPath, entry: Tensor, shards: LocalShards) -> bool:
         """Whether the saved tensor fits the live one. If not, that is noted."""
-        if shards.shape == entry.shape and (shards.dtype == entry.dtype or self._cast):
+        if shards.shape == entry.shape and (
+            shards.dtype == entry.dtype or self._may_cast(path, entry.dtype, shards.dtype)
+        ):
             return True
         self._ledger.mismatches.append(TensorMismatch(path, shards.dtype, shards.shape, entry.dtype, entry.shape))
         return False
+
+    def allow_casts(self, prefix: EntryPath, casts: set[tuple[str, str]]) -> None:
+        """Lets the tensors below `prefix` make these (saved, live) changes of dtype, even without `cast`."""
+        self._casts_below[prefix] = casts
+
+    def _may_cast(self, path: EntryPath, saved: str, live: str) -> bool:
+        allowed = (casts for prefix, casts in self._casts_below.items() if path[: len(prefix)] == prefix)
+        return self._cast or any((saved, live) in casts for casts in allowed)
 
     def allocate(self, parameters: Iterable[Any] = ()) -> None:
         """Finds a tensor for each call of `for_state_dict`, now that all that must be filled in place are known.
