@@ -26,6 +26,9 @@ def import_(
         typer.Option(help="The steps that it had completed. resume() returns this. Default: 0, or DeepSpeed's count."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Even if the run has checkpoints.")] = False,
+    keep_keys: Annotated[
+        bool, typer.Option("--keep-keys", help="Store a Hugging Face model as in its files, with nothing fused.")
+    ] = False,
     storage_pairs: StoragePairs = None,
     source_pairs: Annotated[
         list[str] | None,
@@ -44,7 +47,9 @@ def import_(
     from streamckpt.convert.importers.convert import import_checkpoint  # This imports torch.
 
     with Runtime(url, options) as runtime, progress_bar("Importing") as progress:
-        imported = import_checkpoint(source, source_options, runtime, step=step, overwrite=overwrite, progress=progress)
+        imported = import_checkpoint(
+            source, source_options, runtime, step=step, overwrite=overwrite, keep_keys=keep_keys, progress=progress
+        )
 
     kind = imported.source.kind
     step = imported.head.attempt.step

@@ -239,3 +239,11 @@ def test_what_is_no_checkpoint_or_is_cut_short_commits_nothing(tmp_path, run, ca
     codes = {source: call("import", tmp_path / source, run).code for source in expected_codes}
     assert codes == expected_codes
     assert steps(run) == []
+
+
+def test_an_empty_file_of_dcp_is_not_called_left_behind(tmp_path, run, call):
+    writer = dcp.FileSystemWriter(tmp_path / "dcp", thread_count=2)
+    dcp.save({"weight": torch.ones(2)}, storage_writer=writer, no_dist=True)
+    assert 0 in [file.stat().st_size for file in (tmp_path / "dcp").iterdir()]
+    (tmp_path / "dcp/__9_0.distcp").write_text("of an earlier save")
+    assert call("import", tmp_path / "dcp", run, "--json").json["left_behind"] == ["__9_0.distcp"]

@@ -33,7 +33,10 @@ def test_a_model_loads_strictly_into_its_class_and_merges_back(tmp_path, run, ca
     model = tiny(family)
     model.save_pretrained(tmp_path / "hub", max_shard_size="20KB")
     imported = call("import", tmp_path / "hub", run, "--json").json
-    assert (imported["left_behind"], imported["notes"]) == ([], [])
+    assert imported["left_behind"] == []
+    stored, in_files = streamckpt.load(run).state["model"], tensors_in(tmp_path / "hub")
+    is_as_in_files = stored.keys() == in_files.keys() and all(stored[key].equal(in_files[key]) for key in stored)
+    assert ["--keep-keys" in note for note in imported["notes"]] == ([] if is_as_in_files else [True])
     _assert_loads_as_from_pretrained(run, tmp_path / "hub", type(model))
 
     streamckpt.merge(run, tmp_path / "back", format="huggingface")
@@ -123,6 +126,68 @@ def test_without_transformers_experts_stay_apart_and_it_says_so(tmp_path, run, c
         patch.setitem(sys.modules, "transformers", None)
         assert "since transformers is not installed" in call("import", tmp_path / "hub", run).out
     assert_same_items(dict(streamckpt.load(run).state["model"]), tensors_in(tmp_path / "hub"))
+
+
+def test_keep_keys_stores_the_experts_as_the_files_have_them(tmp_path, run, call):
+    tiny("mixtral").save_pretrained(tmp_path / "hub")
+    assert call("import", tmp_path / "hub", run, "--keep-keys", "--json").json["notes"] == []
+    assert_same_items(dict(streamckpt.load(run).state["model"]), tensors_in(tmp_path / "hub"))
+    streamckpt.merge(run, tmp_path / "back", format="huggingface")
+    assert_same_items(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "hub"))
+
+
+@pytest.mark.parametrize("lost", ["experts.3.", "experts.3.w1."])
+def test_experts_with_one_missing_are_not_numbered_anew(tmp_path, run, call, lost):
+    tiny("mixtral").save_pretrained(tmp_path / "hub")
+    weights = {key: tensor for key, tensor in tensors_in(tmp_path / "hub").items() if lost not in key}
+    save_file(weights, tmp_path / "hub/model.safetensors")
+    assert "stay as they are in the files" in call("import", tmp_path / "hub", run).out
+    assert_same_items(dict(streamckpt.load(run).state["model"]), weights)
+
+
+def test_the_file_that_the_config_names_is_taken(tmp_path, run, call):
+    folder = tmp_path / "hub"
+    tiny("llama", seed=1).save_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "ema.safetensors")
+    tiny("llama").save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "ema.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    assert call("import", folder, run, "--json").json["left_behind"] == ["model.safetensors"]
+    _assert_loads_as_from_pretrained(run, folder, transformers.LlamaForCausalLM)
+    streamckpt.merge(run, tmp_path / "back")
+    _assert_loads_as_from_pretrained(run, tmp_path / "back", transformers.LlamaForCausalLM)
+
+
+def test_a_tensor_that_two_shards_have_is_named(tmp_path, run, call):
+    tiny("llama").save_pretrained(tmp_path / "hub", max_shard_size="8KB")
+    first, *_, last = sorted((tmp_path / "hub").glob("*-of-*"))
+    key, tensor = load_file(first).popitem()
+    save_file(load_file(last) | {key: tensor + 1}, last)
+    assert f"Several files have {key}." in call("import", tmp_path / "hub", run).out
+    assert_same(streamckpt.load(run).state["model"][key], tensor)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])  # The second keeps its routers in float32.
+def test_a_bfloat16_model_loads_into_its_class_however_that_was_built(tmp_path, run, call, family):
+    folder = tmp_path / "hub"
+    tiny(family).bfloat16().save_pretrained(folder)
+    assert call("import", folder, run).code == 0
+    cls = type(tiny(family))
+    _assert_loads_as_from_pretrained(run, folder, cls, dtype=torch.float32)
+
+    model = disturbed(cls.from_pretrained(folder))
+    streamckpt.load(run, {"model": model})
+    assert_same(model.state_dict(), cls.from_pretrained(folder).state_dict())
+    with pytest.raises(streamckpt.StateMismatchError, match="cast=True"):
+        streamckpt.load(run, {"model": model.half()})
+
+
+def test_a_float32_model_is_not_rounded_unasked(tmp_path, run, call):
+    tiny("llama").save_pretrained(tmp_path / "hub")
+    assert call("import", tmp_path / "hub", run).code == 0
+    with pytest.raises(streamckpt.StateMismatchError, match="cast=True"):
+        streamckpt.load(run, {"model": tiny("llama").bfloat16()})
 
 
 def test_variants_an_index_and_one_shard(tmp_path, run, call):

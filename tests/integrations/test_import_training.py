@@ -5,6 +5,7 @@ import os
 import shutil
 
 import accelerate
+import fsspec
 import peft
 import pytest
 import torch
@@ -83,9 +84,45 @@ def test_accelerates_state_resumes_as_an_unbroken_run(tmp_path, run, call, safe_
     assert set(alone["left_behind"]) == files_of(folder).keys() - {"optimizer.bin"}
 
     torch.save({"a": fractions.Fraction(1, 3)}, folder / "custom_checkpoint_0.pkl")
-    assert "move custom_checkpoint_0.pkl out of the folder" in call("import", folder, tmp_path / "rest").err
-    (folder / "custom_checkpoint_0.pkl").unlink()
-    assert call("import", folder, tmp_path / "rest").code == 0
+    rest = call("import", folder, tmp_path / "rest", "--json").json
+    assert rest["left_behind"] == ["custom_checkpoint_0.pkl"]
+    assert "needs fractions.Fraction" in rest["notes"][0]
+
+
+def _stateful_loader():
+    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=5)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    return accelerator, accelerator.prepare(torch.utils.data.DataLoader(range(20), 2, shuffle=True))
+
+
+def _save_in_an_epoch(folder):
+    """Returns the batches that follow after Accelerate's own `load_state`."""
+    accelerator, loader = _stateful_loader()
+    for _ in zip(range(3), loader, strict=False):
+        accelerator.save_state(folder)
+    accelerator, loader = _stateful_loader()
+    accelerator.load_state(folder)
+    return list(loader)
+
+
+def _go_on_in_the_epoch(run):
+    _, loader = _stateful_loader()
+    loader.load_state_dict(streamckpt.load(run, {"dl_state_dict": {}}).state["dl_state_dict"])
+    return list(loader)
+
+
+def test_accelerates_loader_and_sampler(tmp_path, run, call):
+    folder = tmp_path / "state"
+    (expected,) = passes_on_ranks(0, _save_in_an_epoch, folder)
+    # Accelerate pickles the sampler so, but only beside an iterable data set.
+    sampler = accelerate.data_loader.SeedableRandomSampler(torch.utils.data.TensorDataset(TOKENS), data_seed=5)
+    sampler.set_epoch(3)
+    torch.save(sampler, folder / "sampler.bin")
+    assert call("import", folder, run, "--json").json["left_behind"] == []
+
+    assert streamckpt.load(run).state["sampler"] == {"epoch": 3, "initial_seed": 5}
+    assert len(expected) == 7
+    assert_same(passes_on_ranks(0, _go_on_in_the_epoch, run)[0], expected)
 
 
 def _save_state_of_fsdp(folder, state_dict_type):
@@ -136,7 +173,7 @@ def test_a_trainers_checkpoint_gives_what_its_own_resume_does(tmp_path, run, cal
     folder = tmp_path / "stock/checkpoint-2"
     imported = call("import", folder, run, "--json").json
     assert (imported["kind"], imported["step"], imported["left_behind"]) == ("Trainer", 0, [])
-    assert "pass --step 2" in imported["notes"][0]
+    assert "pass --step 2" in imported["notes"][-1]
 
     class Stop(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -160,10 +197,81 @@ def test_a_trainers_checkpoint_gives_what_its_own_resume_does(tmp_path, run, cal
     assert "checkpoint-2, checkpoint-4" in call("import", tmp_path / "stock", tmp_path / "none").err
 
 
-def _train_with_zero(folder, kind):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("trainer")
+    _trainer(root, tiny("llama"), max_steps=2).train()
+    return root / "checkpoint-2"
+
+
+def test_a_resume_of_only_the_weights_goes_without_the_rest(trained, run, call):
+    assert call("import", trained, run).code == 0
+    expected = transformers.LlamaForCausalLM.from_pretrained(trained).state_dict()
+    for has_optimizer in (False, True):
+        state = {"model": tiny("llama", seed=1)}
+        if has_optimizer:
+            state["optim"] = torch.optim.SGD(state["model"].parameters())
+        random_state = torch.get_rng_state()
+        with streamckpt.Checkpointer(run, state) as ckpt, pytest.warns(match="Only the weights.*sched"):
+            ckpt.resume(exclude=["optim"] if has_optimizer else None)
+        assert_same(state["model"].state_dict(), expected)
+        assert_same(torch.get_rng_state(), random_state)
+
+    trainer = _trainer(run.parent / "ours", tiny("llama"))
+    without_scheduler = {"model": trainer.model, "optim": trainer.create_optimizer()}
+    is_refused = pytest.raises(streamckpt.StateMismatchError, match="Not in the state: sched")
+    with streamckpt.Checkpointer(run, without_scheduler) as ckpt, is_refused:
+        ckpt.resume()
+
+
+@pytest.mark.parametrize(
+    "file", ["optimizer.pt", "rng_state.pth", "optimizer_0_rank0.bin", "pytorch_model_fsdp.bin", "latest"]
+)
+def test_the_weights_are_imported_beside_state_that_cannot_be(trained, tmp_path, run, call, file):
+    folder = shutil.copytree(trained, tmp_path / "copy")
+    shutil.copytree(trained, folder / "checkpoint-1")
+    (folder / file).write_bytes(b"\xff is not what it should be")
+    imported = call("import", folder, run, "--json").json
+    assert imported["left_behind"] == ["checkpoint-1", file]
+    assert f"{file} is NOT imported" in imported["notes"][0]
+
+    model = tiny("llama", seed=1)
+    streamckpt.load(run, {"model": model})
+    assert_same(model.state_dict(), type(model).from_pretrained(trained).state_dict())
+
+    (folder / "model.safetensors").unlink()
+    assert call("import", folder, tmp_path / "none").code != 0
+
+
+def test_a_trainers_checkpoint_on_s3(trained, tmp_path, s3_run, run, call):
+    fsspec.filesystem("s3", skip_instance_cache=True).put(str(trained), s3_run, recursive=True)
+    assert call("import", s3_run, run, "--json").json["left_behind"] == []
+    assert call("import", trained, tmp_path / "local").code == 0
+    remote, local = streamckpt.load(run), streamckpt.load(tmp_path / "local")
+    assert_same((remote.state, remote.attached), (local.state, local.attached))
+
+
+def test_a_trainers_bfloat16_model_with_zero(tmp_path, run, call):
+    passes_on_ranks(1, _train_with_zero, tmp_path, "llama", ZERO | {"zero_optimization": {"stage": 1}}, True)
+    folder = tmp_path / "checkpoint-2"
+    expected = transformers.LlamaForCausalLM.from_pretrained(folder)
+    assert expected.dtype == torch.bfloat16
+
+    for has_optimizer in (True, False):
+        if not has_optimizer:
+            next(folder.glob("global_step2/*optim_states.pt")).unlink()
+        imported = call("import", folder, run, "--overwrite", "--json").json
+        assert ("global_step2" not in imported["left_behind"]) == bool(imported["optimizers"]) == has_optimizer
+        model = tiny("llama", seed=1).bfloat16()
+        streamckpt.load(run, {"model": model})
+        assert_same(model.state_dict(), expected.state_dict())
+
+
+def _train_with_zero(folder, kind, config=ZERO, bf16=False):
     _join_as_a_launcher_would()
     os.environ.pop("ACCELERATE_USE_CPU")
-    trainer = _trainer(folder, _model(kind, 0), deepspeed=ZERO, ddp_backend="gloo", use_cpu=False, max_steps=2)
+    model = _model(kind, 0).to(torch.bfloat16 if bf16 else torch.float32)
+    trainer = _trainer(folder, model, deepspeed=config, ddp_backend="gloo", use_cpu=False, max_steps=2)
     trainer.train()
     assert trainer.is_deepspeed_enabled
 

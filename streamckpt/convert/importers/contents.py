@@ -36,6 +36,11 @@ class Folder:
         self._subfolders[name] = Folder(self.take(name))
         return self._subfolders[name]
 
+    def put_back(self, name: str) -> None:
+        """Undoes the taking of a file or folder."""
+        self._taken.discard(name)
+        self._subfolders.pop(name, None)
+
     def untaken(self) -> list[str]:
         """The names that are left in this folder itself. Hidden files, such as git's, do not count."""
         return [name for name in self.names if name not in self._taken and not name.startswith(".")]
@@ -56,6 +61,7 @@ class ImportSource:
         kind: The name of its format, as the command prints it.
         state: Its state dicts and values, by their top-level names. The tensors are lazy or mapped where possible.
         modules: The top-level names that are known to be modules, with their configs, which may be empty.
+        hub_models: The names of the modules that `save_pretrained` wrote, whose keys may not be those of their class.
         module_of_optimizer: For the top-level optimizers of which it is known, the name of the module that they train.
         attached: What is stored for the record, by name.
         random_state: The global generators, if a single process saved them.
@@ -68,6 +74,7 @@ class ImportSource:
     kind: str
     state: dict[Any, Any] = field(default_factory=dict)
     modules: dict[str, PretrainedConfigs] = field(default_factory=dict)
+    hub_models: list[str] = field(default_factory=list)
     module_of_optimizer: dict[str, str] = field(default_factory=dict)
     attached: dict[str, Attachment] = field(default_factory=dict)
     random_state: GlobalStates = field(default_factory=dict)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamckpt.base.progress import Progress
 from streamckpt.convert.importers.contents import ImportSource
 from streamckpt.convert.importers.dcp import DcpShards
+from streamckpt.convert.importers.hub_folders import fit_model
 from streamckpt.convert.importers.lazy_tensors import content_of
 from streamckpt.convert.importers.paths import open_path
 from streamckpt.convert.importers.recognize import recognize
@@ -34,11 +35,20 @@ class ImportResult(NamedTuple):
 
 
 def import_checkpoint(
-    url: str, options: StorageOptions, runtime: Runtime, *, step: int | None, overwrite: bool, progress: Progress
+    url: str,
+    options: StorageOptions,
+    runtime: Runtime,
+    *,
+    step: int | None,
+    overwrite: bool,
+    keep_keys: bool,
+    progress: Progress,
 ) -> ImportResult:
     """Writes the file or folder at `url` to the run of `runtime` as `step`, one tensor or shard at a time."""
     with open_path(url, options, runtime) as path:
         source = open_source(path)
+        for name in source.hub_models:
+            fit_model(source, name, keep_keys=keep_keys)
         if step is None:
             step = _default_step(source)
         head, catalog = _write(source, runtime, step, overwrite=overwrite, progress=progress)

@@ -124,7 +124,10 @@ def read_folder(folder: SourcePath) -> tuple[dict[Any, Any], set[str]]:
                 value = _read_blob(locations[name, None])
             _insert(tree, nested_keys.get(name, (name,)), value)
 
-        return {key: _restore_containers(key, value) for key, value in tree.items()}, {METADATA_FILE, *files}
+        unnamed = [name for name in folder.names() if name.endswith(".distcp") and name not in files]
+        empty = [name for name in unnamed if (folder / name).size() == 0]  # Of a writer that had nothing to store.
+        state = {key: _restore_containers(key, value) for key, value in tree.items()}
+        return state, {METADATA_FILE, *files, *empty}
 
 
 def _open_tensor(folder: SourcePath, name: str, fields: dict[str, Any], locations: _Locations) -> torch.Tensor:

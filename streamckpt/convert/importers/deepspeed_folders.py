@@ -102,14 +102,16 @@ def add_engine(source: ImportSource, name: str, folder: Folder) -> None:
         gathered = _gather(folder, engine, ranks, is_stage_3=is_stage_3)
 
         weights = _whole_weights(folder, engine, gathered, len(ranks) if is_stage_3 else None)
-        source.add_module(name, weights)
         optimizer = _in_module_order(gathered.optimizer, weights) if gathered else engine.get("optimizer")
+        progress = _progress(engine, ranks[0] if ranks else engine.get("optimizer") or {})
+
+        source.add_module(name, weights)  # Only now, so that a refusal leaves `source` as it was.
         if optimizer is not None:
             source.state[f"{name}_optim"] = optimizer
             source.module_of_optimizer[f"{name}_optim"] = name
         if engine.get("lr_scheduler") is not None:
             source.state[f"{name}_sched"] = engine["lr_scheduler"]
-        source.state[f"{name}_progress"] = _progress(engine, ranks[0] if ranks else engine.get("optimizer") or {})
+        source.state[f"{name}_progress"] = progress
         client_state = _client_state(engine)
         if client_state:
             source.state[f"{name}_client_state"] = client_state

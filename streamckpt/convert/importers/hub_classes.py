@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from streamckpt.base.errors import CorruptCheckpointError
+from streamckpt.base.errors import CorruptCheckpointError, StorageError
 from streamckpt.base.text import printable
 from streamckpt.convert.importers.lazy_tensors import bytes_of, lazy_tensor, loaded
 from streamckpt.convert.importers.untrusted import describe_error
@@ -38,7 +38,7 @@ _Routes = dict[str, KeyRoute]  # By the keys of the files.
 
 
 class NoClassError(Exception):
-    """A model's class cannot be built. The message says why, as a clause."""
+    """A model's class cannot be built, or does not fit its files. The message says why, as a clause."""
 
 
 class OtherClassError(NoClassError):
@@ -106,7 +106,17 @@ def fit_to_class(model: Any, weights: _Weights) -> tuple[_Weights, PretrainedCon
 
     A load renames keys by itself, but cannot change a tensor. So the keys stay those of the files, unless the class
     converts some tensor, or gives one the key that another has in the files. Then all become the class's.
+    The weights are a new dict only in that case.
     """
+    try:
+        return _fit_to_class(model, weights)
+    except (NoClassError, StorageError):
+        raise
+    except Exception as error:
+        raise NoClassError(f"transformers cannot fit them to their class ({describe_error(error)})") from None
+
+
+def _fit_to_class(model: Any, weights: _Weights) -> tuple[_Weights, PretrainedConfigs]:
     own = model.state_dict()
     routes = transformers_loading.route_keys(model, own, weights)
     routes = {file_key: route for file_key, route in routes.items() if route.key in own}
@@ -133,14 +143,19 @@ def _with_class_keys(model: Any, weights: _Weights, routes: _Routes) -> _Weights
     fitted = {key: value for key, value in weights.items() if key not in routes}
     conversions: dict[str, _Routes] = {}
     for file_key, route in routes.items():
+        if route.converter is None and route.key in fitted:
+            raise NoClassError(f"their class would take two of them for {printable(route.key)}")
         if route.converter is None:
-            fitted.setdefault(route.key, weights[file_key])
+            fitted[route.key] = weights[file_key]
         else:
             conversions.setdefault(route.key, {})[file_key] = route
 
+    own = model.state_dict()
     converter = _Converter(model, weights)
     for inputs in conversions.values():
         for key, outline in converter.outline(inputs).items():
+            if key in own and outline.shape != own[key].shape:  # With an expert missing, the others would move up.
+                raise NoClassError(f"they do not make up {printable(key)} in the shape that the config gives")
             fitted[key] = lazy_tensor(outline.dtype, outline.shape, _ConvertedContent(converter, inputs, key))
     return fitted
 

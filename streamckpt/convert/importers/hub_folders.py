@@ -61,6 +61,9 @@ def variant_of(name: str) -> str | None:
 
 def find_weights(folder: Folder) -> str | None:
     """The name of the file of weights, or of the index, that `from_pretrained` would open. Or of the only variant."""
+    named = _named_by_config(folder)
+    if named is not None:
+        return named
     names = [name for name in folder.names if variant_of(name) is not None]
     plain = [name for name in names if not variant_of(name)]
     if not plain and len(set(map(variant_of, names))) > 1:
@@ -71,16 +74,24 @@ def find_weights(folder: Folder) -> str | None:
     return min(plain or names, key=_preference, default=None)
 
 
-def _preference(name: str) -> tuple[bool, bool, int, bool]:
+def _named_by_config(folder: Folder) -> str | None:
+    """A config may name a file of weights, which `from_pretrained` then takes before any other."""
+    if CONFIG_FILE not in folder.names:
+        return None
+    name = read_json(folder.path / CONFIG_FILE).get("transformers_weights")
+    return name if name in folder.names else None
+
+
+def _preference(name: str) -> tuple[int, bool, int, bool]:
     match = _WEIGHTS.fullmatch(name)
     assert match is not None
-    is_adapter = match["stem"] == "adapter_model"
-    return is_adapter, match["format"] != "safetensors", _STEMS.index(match["stem"]), bool(match["index"])
+    package = {"diffusion_pytorch_model": 1, "adapter_model": 2}.get(match["stem"], 0)  # transformers comes first.
+    return package, match["format"] != "safetensors", _STEMS.index(match["stem"]), bool(match["index"])
 
 
 def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str) -> None:
     """Adds the model or adapter in `folder` as the module `name`."""
-    weights, files = read_weights(folder.path / weights_file)
+    weights, files = read_weights(folder.path / weights_file, source.notes.append)
     for file in files:
         folder.take(file)
     if _is_adapter(folder, weights_file):
@@ -88,23 +99,37 @@ def add_model(source: ImportSource, name: str, folder: Folder, weights_file: str
         source.add_module(name, weights, configs)
         return
 
-    configs = _model_configs(folder)
-    if configs.config is not None:
-        try:
-            model = _build_class(configs)
-        except hub_classes.NoClassError as error:
-            configs = configs._replace(hub_layout=HubLayout())
-            has_experts = any(re.search(r"\.experts\.[0-9]+\.", key) for key in weights)
-            if has_experts or not isinstance(error, hub_classes.OtherClassError):
-                source.notes.append(
-                    f"The tensors of {printable(name)} stay as they are in the files, since {error}. "
-                    "They do not fit a class that fuses or rearranges them, as those of most mixtures of experts do."
-                )
-        else:
-            with reading_as(folder.path / weights_file, f"the weights of a {type(model).__name__}"):
-                weights, described = hub_classes.fit_to_class(model, weights)
-            configs = _with_files(described, configs)
-    source.add_module(name, weights, configs)
+    source.add_module(name, weights, _model_configs(folder))
+    source.hub_models.append(name)
+
+
+def fit_model(source: ImportSource, name: str, *, keep_keys: bool) -> None:
+    """Gives a model that `add_model` has added what its class knows, and fuses the tensors that the class fuses."""
+    weights = source.state[name]
+    configs = source.modules[name]
+    if configs.config is not None:  # Unless the class says otherwise, the keys are the hub's.
+        source.modules[name] = configs._replace(hub_layout=HubLayout())
+    if keep_keys:
+        return
+
+    try:
+        model = _build_class(configs)
+        fitted, described = hub_classes.fit_to_class(model, weights)
+    except hub_classes.NoClassError as error:
+        has_experts = any(re.search(r"\.experts\.[0-9]+\.", key) for key in weights)
+        if has_experts or not isinstance(error, hub_classes.OtherClassError):
+            source.notes.append(
+                f"The tensors of {printable(name)} stay as they are in the files, since {error}. "
+                "They do not fit a class that fuses or rearranges them, as those of most mixtures of experts do."
+            )
+        return
+
+    source.add_module(name, fitted, _with_files(described, configs))
+    if fitted is not weights:
+        source.notes.append(
+            f"{type(model).__name__} fuses or rearranges tensors, so {printable(name)} has the keys of that class. "
+            "For those of the files, pass --keep-keys."
+        )
 
 
 def describe_state_dict(folder: Folder, weights: dict[str, Any]) -> PretrainedConfigs:
@@ -114,8 +139,6 @@ def describe_state_dict(folder: Folder, weights: dict[str, Any]) -> PretrainedCo
         in_file, _ = read_weights(folder.path / weights_file)
         return _adapter_configs(folder)._replace(adapter_keys=_pair_with_adapter_file(weights, in_file))
     configs = _model_configs(folder)
-    if configs.config is None:
-        return configs
     try:
         return _with_files(hub_classes.describe(_build_class(configs), weights), configs)
     except hub_classes.NoClassError:
@@ -137,9 +160,11 @@ def _pair_with_adapter_file(weights: dict[str, Any], in_file: dict[str, Any]) ->
 
 
 def _build_class(configs: PretrainedConfigs) -> Any:
+    if configs.config is None:
+        raise hub_classes.OtherClassError(f"the folder has no {CONFIG_FILE}")
     if configs.code:
         raise hub_classes.OtherClassError("the folder has its own code in .py files")
-    return hub_classes.build_class(configs.config or "{}")
+    return hub_classes.build_class(configs.config)
 
 
 def _with_files(described: PretrainedConfigs, files: PretrainedConfigs) -> PretrainedConfigs:
@@ -151,8 +176,13 @@ def _adapter_configs(folder: Folder) -> PretrainedConfigs:
 
 
 def _model_configs(folder: Folder) -> PretrainedConfigs:
-    config = _take_json(folder, CONFIG_FILE)
-    has_own_code = config is not None and "auto_map" in json.loads(config)
+    config = None
+    has_own_code = False
+    if CONFIG_FILE in folder.names:
+        fields = read_json(folder.take(CONFIG_FILE))
+        fields.pop("transformers_weights", None)  # An export has other files, and `save_pretrained` drops it too.
+        config = json.dumps(fields)
+        has_own_code = "auto_map" in fields
     return PretrainedConfigs(
         config=config,
         generation_config=_take_json(folder, _GENERATION_CONFIG_FILE),

@@ -21,6 +21,7 @@ from streamckpt.convert.importers.paths import SourcePath
 from streamckpt.convert.importers.pickles import as_plain_fields
 from streamckpt.convert.importers.untrusted import read_json, reading_as
 from streamckpt.convert.importers.weight_files import read_file, read_weights
+from streamckpt.state.restore.imported import IMPORTED_TRAINING_FOLDER
 from streamckpt.state.values import randomness
 
 _TRAINER_STATE_FILE = "trainer_state.json"
@@ -36,6 +37,7 @@ _OBJECT = re.compile(rf"(?P<kind>optimizer|scheduler|scaler|sampler|dl_state_dic
 _CUSTOM_FILE = re.compile(r"(?P<name>custom_checkpoint_[0-9]+)\.pkl")
 _RANDOM_FILE = re.compile(r"random_states_(?P<process>[0-9]+)\.pkl|rng_state(_(?P<rank>[0-9]+))?\.pth")
 _RANK_FILE = re.compile(r"(pytorch_model_fsdp|optimizer).*_rank[0-9]+\.bin|rank[0-9]+-of-[0-9]+-.*|optimizer\.pt_.+")
+_OTHER_STEP = re.compile(r"checkpoint[-_][0-9]+")
 _OTHER_FILE = re.compile(r"(?P<name>.+)\.(pt|pth|bin|pkl|ckpt|safetensors)")
 
 _ENTRY_NAMES = {"optimizer": "optim", "scheduler": "sched"}
@@ -59,9 +61,10 @@ def is_member(name: str) -> bool:
 def read_folder(folder: Folder) -> ImportSource:
     """Takes all state in the folder. The objects get the names that a hand-written state would most likely have."""
     source = ImportSource(_kind_of(folder))
-    _refuse_files_of_single_ranks(folder)
-    _add_engines(source, folder)
-    _add_models(source, folder)
+    has_weights = hub_folders.find_weights(folder) is not None  # Then all else may be left behind.
+    _refuse_files_of_single_ranks(source, folder, has_weights=has_weights)
+    _add_engines(source, folder, has_weights=has_weights)
+    _add_models(source, folder, has_weights=has_weights)
     _add_objects(source, folder)
     _add_random_states(source, folder)
     attach_trainer_records(source, folder)
@@ -73,6 +76,10 @@ def read_folder(folder: Folder) -> ImportSource:
             f"{folder.path} has a Trainer's state, but no weights.",
             remedy="Bring all of its files together, from every node that wrote some.",
         )
+    if not source.state:
+        raise CheckpointNotFoundError(" ".join([f"{folder.path} has no state that can be imported.", *source.notes]))
+    if has_weights and len(source.state) > 1:
+        source.attach_record(IMPORTED_TRAINING_FOLDER, source.kind)
     return source
 
 
@@ -90,16 +97,30 @@ def _numbered(name: str, match: re.Match[str]) -> str:
     return name if number == "_0" else name + number
 
 
-def _refuse_files_of_single_ranks(folder: Folder) -> None:
+@contextmanager
+def _or_left_behind(source: ImportSource, folder: Folder, name: str, *, is_needed: bool = False) -> Iterator[None]:
+    """If the block cannot read the file or folder `name`, that is left behind with a note, unless it `is_needed`."""
+    try:
+        yield
+    except (UnsupportedValueError, CorruptCheckpointError, CheckpointNotFoundError) as error:
+        if is_needed:
+            raise
+        folder.put_back(name)
+        source.notes.append(f"{printable(name)} is NOT imported. {error.reason} {error.remedy or ''}".strip())
+
+
+def _refuse_files_of_single_ranks(source: ImportSource, folder: Folder, *, has_weights: bool) -> None:
     names = [name for name in folder.names if _RANK_FILE.fullmatch(name)]
-    if names:
+    if not names:
+        return
+    with _or_left_behind(source, folder, names[0], is_needed=not has_weights):
         raise UnsupportedValueError(
             f"{folder.path} has {list_some(map(printable, names))}, with shards that only their ranks can place.",
             remedy="Resume from the folder with the tool that wrote it, and then call streamckpt.save.",
         )
 
 
-def _add_engines(source: ImportSource, folder: Folder) -> None:
+def _add_engines(source: ImportSource, folder: Folder, *, has_weights: bool) -> None:
     """Accelerate has a folder for each of its DeepSpeed engines. Otherwise `latest` names the one."""
     tags = {}
     for name in folder.names:
@@ -107,32 +128,38 @@ def _add_engines(source: ImportSource, folder: Folder) -> None:
         if match and source.kind == "Accelerate":
             tags[_numbered("model", match)] = name
     if _LATEST_FILE in folder.names:
-        latest = deepspeed_folders.read_latest(folder.take(_LATEST_FILE))
-        if latest in folder.names or hub_folders.find_weights(folder) is None:
-            tags = tags or {"model": latest}
-        else:  # Many models are published so.
-            source.notes.append(f"DeepSpeed's folder {printable(latest)}, with the optimizer, is not in the source.")
+        with _or_left_behind(source, folder, _LATEST_FILE, is_needed=not has_weights):
+            latest = deepspeed_folders.read_latest(folder.take(_LATEST_FILE))
+            if latest in folder.names or not has_weights:
+                tags = tags or {"model": latest}
+            else:  # Many models are published so.
+                source.notes.append(
+                    f"DeepSpeed's folder {printable(latest)}, with the optimizer, is not in the source."
+                )
     for script in deepspeed_folders.SCRIPT_FILES:
         folder.take(script)
 
     for name, tag in tags.items():
-        deepspeed_folders.add_engine(source, name, folder.take_folder(tag))
-    if "model" in tags:
+        with _or_left_behind(source, folder, tag, is_needed=not has_weights):
+            deepspeed_folders.add_engine(source, name, folder.take_folder(tag))
+    if "model" in source.state:
         _describe_model(source, folder)
-        source.gives_default_step = source.kind != "Trainer"
+        source.gives_default_step = source.kind != "Trainer" and not has_weights
 
 
 def _describe_model(source: ImportSource, folder: Folder) -> None:
     source.modules["model"] = hub_folders.describe_state_dict(folder, source.state["model"])
 
 
-def _add_models(source: ImportSource, folder: Folder) -> None:
+def _add_models(source: ImportSource, folder: Folder, *, has_weights: bool) -> None:
     """A model that DeepSpeed or FSDP saved is the one that training resumes from. A second copy is left behind."""
     for file in folder.untaken():
         match = _FSDP_MODEL.fullmatch(file)
         if match:
-            source.add_module(_numbered("model", match), _read_object(folder, file, "model"))
-            if _numbered("model", match) == "model":
+            name = _numbered("model", match)
+            with _or_left_behind(source, folder, file, is_needed=not has_weights):
+                source.add_module(name, _read_object(folder, file, "model"))
+            if name == "model" and name in source.state:
                 _describe_model(source, folder)
 
     weights_file = hub_folders.find_weights(folder)
@@ -146,8 +173,9 @@ def _add_models(source: ImportSource, folder: Folder) -> None:
     for file in folder.untaken():
         match = _MODEL_FILE.fullmatch(file)
         if match and _numbered("model", match) not in source.state:
-            weights, _ = read_weights(folder.take(file))
-            source.add_module(_numbered("model", match), weights)
+            with _or_left_behind(source, folder, file):
+                weights, _ = read_weights(folder.take(file))
+                source.add_module(_numbered("model", match), weights)
 
 
 def _add_objects(source: ImportSource, folder: Folder) -> None:
@@ -155,12 +183,14 @@ def _add_objects(source: ImportSource, folder: Folder) -> None:
         custom = _CUSTOM_FILE.fullmatch(file)
         match = _OBJECT.fullmatch(file)
         if custom:
-            source.state[custom["name"]] = _read_object(folder, file, custom["name"])
+            with _or_left_behind(source, folder, file):
+                source.state[custom["name"]] = _read_object(folder, file, custom["name"])
         elif match and is_training_state(file):
             name = _numbered(_ENTRY_NAMES.get(match["kind"], match["kind"]), match)
             if name in source.state:
                 continue
-            source.state[name] = _read_object(folder, file, match["kind"])
+            with _or_left_behind(source, folder, file):
+                source.state[name] = _read_object(folder, file, match["kind"])
             if match["kind"] == "optimizer" and _numbered("model", match) in source.modules:
                 source.module_of_optimizer[name] = _numbered("model", match)
 
@@ -168,25 +198,18 @@ def _add_objects(source: ImportSource, folder: Folder) -> None:
 def _read_object(folder: Folder, file: str, kind: str) -> Any:
     """The state dict in a file, or in one of the DCP folders that FSDP writes, which has it under the key `kind`."""
     path = folder.take(file)
-    with _advising_to_move(path):
-        if not path.is_file():
-            tree, _ = dcp.read_folder(path)
-            return tree.get(kind, tree)
-        if kind != "sampler":
-            return read_file(path)
-        # Accelerate pickles the whole sampler, and with it the data set.
-        with reading_as(path, "a sampler"):
-            fields = read_file(path, is_inert=lambda name: True).fields
-            return {name: fields[name] for name in ("epoch", "initial_seed")}
-
-
-@contextmanager
-def _advising_to_move(path: SourcePath) -> Iterator[None]:
-    try:
-        yield
-    except (UnsupportedValueError, CorruptCheckpointError) as error:
-        remedy = f"{error.remedy or ''} To import the rest, move {printable(path.name)} out of the folder.".strip()
-        raise type(error)(error.reason, remedy=remedy) from None
+    if not path.is_file():
+        subfolder = folder.take_folder(file)
+        tree, files = dcp.read_folder(path)
+        for name in files:
+            subfolder.take(name)
+        return tree[kind] if tree.keys() == {kind} else tree
+    if kind != "sampler":
+        return read_file(path)
+    # Accelerate pickles the whole sampler, and with it the data set.
+    with reading_as(path, "a sampler"):
+        fields = read_file(path, is_inert=lambda name: True).fields
+        return {name: fields[name] for name in ("epoch", "initial_seed")}
 
 
 def _add_others(source: ImportSource, folder: Folder) -> None:
@@ -194,27 +217,25 @@ def _add_others(source: ImportSource, folder: Folder) -> None:
     for file in folder.untaken():
         match = _OTHER_FILE.fullmatch(file)
         name = match["name"] if match else file
-        is_known = hub_folders.variant_of(file) is not None or hub_folders.SHARD.fullmatch(file)
-        if name in source.state or is_known or file == _ARGUMENTS_FILE:
+        is_weights = hub_folders.variant_of(file) is not None or hub_folders.SHARD.fullmatch(file)
+        is_known = is_weights or is_member(file) or file == _ARGUMENTS_FILE or _OTHER_STEP.fullmatch(file)
+        if name in source.state or is_known:
             continue
-        if not match:
-            if not (folder.path / file).is_file():
+        with _or_left_behind(source, folder, file):
+            if match:
+                source.state[name] = read_file(folder.take(file))
+            elif not (folder.path / file).is_file():
                 hub_folders.add_subfolder(source, folder, file)
-            continue
-        try:
-            source.state[name] = read_file(folder.path / file)
-            folder.take(file)
-        except (UnsupportedValueError, CorruptCheckpointError) as error:
-            source.notes.append(error.reason)
 
 
 def _add_random_states(source: ImportSource, folder: Folder) -> None:
     """A checkpoint of one rank has the global generators of only one process. Those of several are attached."""
     matches = [match for match in map(_RANDOM_FILE.fullmatch, folder.names) if match]
-    states = {
-        int(match["process"] or match["rank"] or 0): _read_random_state(folder.take(match[0])) for match in matches
-    }
-    is_of_one_process = states.keys() == {0} and not matches[0]["rank"]
+    states = {}
+    for match in matches:
+        with _or_left_behind(source, folder, match[0]):
+            states[int(match["process"] or match["rank"] or 0)] = _read_random_state(folder.take(match[0]))
+    is_of_one_process = len(matches) == 1 and 0 in states and not matches[0]["rank"]
     if is_of_one_process:
         source.random_state = states[0]
     elif states:
@@ -224,7 +245,7 @@ def _add_random_states(source: ImportSource, folder: Folder) -> None:
 
 def _read_random_state(path: SourcePath) -> randomness.GlobalStates:
     """The Trainer and Accelerate store the same states under different keys."""
-    with _advising_to_move(path), reading_as(path, "random states"):
+    with reading_as(path, "random states"):
         saved = read_file(path)
         numpy_generator = np.random.RandomState(0)
         numpy_generator.set_state(saved.get("numpy") or saved["numpy_random_seed"])

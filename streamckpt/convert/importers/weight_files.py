@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import math
 import struct
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from streamckpt.base.text import list_some, printable
 from streamckpt.convert.importers.lazy_tensors import FileContent, lazy_tensor
 from streamckpt.convert.importers.paths import SourcePath
 from streamckpt.convert.importers.torch_files import IsInert, read_torch_file
@@ -45,8 +48,13 @@ def read_file(path: SourcePath, is_inert: IsInert | None = None) -> Any:
         return _read_safetensors(path)
 
 
-def read_weights(path: SourcePath) -> tuple[dict[str, Any], list[str]]:
-    """Returns the state dict in a file, or in all files that an index names, and the names of all those files."""
+def read_weights(
+    path: SourcePath, note: Callable[[str], object] = lambda text: None
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the state dict in a file, or in all files that an index names, and the names of all those files.
+
+    `note` gets a sentence about any tensor that is passed over.
+    """
     if not is_index(path):
         return _read_state_dict(path), [path.name]
 
@@ -58,6 +66,11 @@ def read_weights(path: SourcePath) -> tuple[dict[str, Any], list[str]]:
         weights = {key: contents[name][key] for key, name in file_of_key.items()}
     for state_dict in contents.values():  # from_pretrained also takes the keys that the index does not list.
         weights |= {key: value for key, value in state_dict.items() if key not in weights}
+
+    counts = Counter(key for state_dict in contents.values() for key in state_dict)
+    repeated = [printable(key) for key, count in counts.items() if count > 1]
+    if repeated:
+        note(f"Several files have {list_some(repeated)}. Copies that the index does not name are left behind.")
     return weights, [path.name, *names]
 
 
