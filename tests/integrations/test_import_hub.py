@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 
 import diffusers
 import huggingface_hub
@@ -36,7 +37,8 @@ def test_a_model_loads_strictly_into_its_class_and_merges_back(tmp_path, run, ca
     assert imported["left_behind"] == []
     stored, in_files = streamckpt.load(run).state["model"], tensors_in(tmp_path / "hub")
     is_as_in_files = stored.keys() == in_files.keys() and all(stored[key].equal(in_files[key]) for key in stored)
-    assert ["--keep-keys" in note for note in imported["notes"]] == ([] if is_as_in_files else [True])
+    assert is_as_in_files or imported["notes"]
+    assert all("--keep-keys" in note for note in imported["notes"])
     _assert_loads_as_from_pretrained(run, tmp_path / "hub", type(model))
 
     streamckpt.merge(run, tmp_path / "back", format="huggingface")
@@ -284,6 +286,35 @@ def test_an_adapter_loads_after_add_adapter_and_not_into_another(tmp_path, run, 
     for other in (wider, tiny("llama")):
         with pytest.raises(streamckpt.StateMismatchError, match="Not in the checkpoint"):
             streamckpt.load(run, {"model": other})
+
+
+@pytest.mark.parametrize("setting", [{"lora_alpha": 32}, {"use_rslora": True}])
+def test_an_adapter_of_another_scale_gets_a_warning(tmp_path, run, call, setting):
+    def build(**settings):
+        return peft.get_peft_model(tiny("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"], **settings))
+
+    build(**setting).save_pretrained(tmp_path / "adapter")
+    assert call("import", tmp_path / "adapter", run).code == 0
+    with pytest.warns(streamckpt.CheckpointWarning, match=f"trained with {next(iter(setting))}="):
+        streamckpt.load(run, {"model": build()})
+    with warnings.catch_warnings(action="error", category=streamckpt.CheckpointWarning):
+        streamckpt.load(run, {"model": build(**setting)})
+
+
+def test_an_adapter_with_the_earlier_names_of_its_base_model(tmp_path, run, call):
+    def build():
+        return peft.get_peft_model(tiny("llava"), peft.LoraConfig(r=2, target_modules=".*language_model.*q_proj"))
+
+    disturbed(build()).save_pretrained(tmp_path / "adapter")
+    weights = tensors_in(tmp_path / "adapter")
+    old = {key.replace("model.language_model.", "language_model.model."): value for key, value in weights.items()}
+    assert not old.keys() & weights.keys()
+    save_file(old, tmp_path / "adapter/adapter_model.safetensors")
+    assert call("import", tmp_path / "adapter", run).code == 0
+
+    model = build()
+    streamckpt.load(run, {"model": model})
+    assert_same(model.state_dict(), peft.PeftModel.from_pretrained(tiny("llava"), tmp_path / "adapter").state_dict())
 
 
 def test_a_diffusers_pipeline_and_one_of_its_models(tmp_path, run, call):

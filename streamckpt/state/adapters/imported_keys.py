@@ -10,6 +10,7 @@ import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from streamckpt.base.errors import warn
 from streamckpt.base.text import list_some, printable
 from streamckpt.format.entries import Module
 from streamckpt.format.pretrained import PROMPT_ENCODER
@@ -27,6 +28,9 @@ _PROMPT_KEYS = {
     f"{PROMPT_ENCODER}prefix_task_cols": "prefix_task_cols",
     f"{PROMPT_ENCODER}prefix_task_rows": "prefix_task_rows",
 }
+_PEFT_PREFIX = "base_model.model."  # In an adapter's file, it comes before each of the base model's keys.
+# The fields of an adapter's config that scale its output.
+_SCALE_FIELDS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 # The fields of a config that users change freely, and that add or remove no weight.
 _RUN_TIME_FIELDS = ("use_cache", "return_dict", "_token_id", "output_attentions", "output_hidden_states")
 
@@ -48,7 +52,7 @@ class KeyFit(NamedTuple):
 def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
     """For any module but a model of transformers, PEFT or diffusers, the result changes nothing."""
     if saved.adapter_config:
-        return _fit_adapter(view.configs().get((), PretrainedConfigs()), live_keys, saved_keys)
+        return _fit_adapter(view, saved, live_keys, saved_keys)
     for model in (module for module, _, path in view.tree.nodes if not path):  # The model, and its wrappers.
         if is_a(model, *_PRETRAINED_MODEL) and transformers_loading.is_available(model):
             # transformers looks a submodule's conversions up by its name and its class.
@@ -59,14 +63,18 @@ def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], save
     return KeyFit({})
 
 
-def _fit_adapter(live: PretrainedConfigs, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
+def _fit_adapter(view: ModuleView, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
     """The files have the active adapter's keys without its name, and nothing of the base model but its embeddings."""
+    live = view.configs().get((), PretrainedConfigs())
     if not live.adapter_config:
         return KeyFit({})
+    _warn_of_another_scale(live.adapter_config, saved.adapter_config or "{}")
+    file_keys = {file_key for _, file_key in live.adapter_keys}
+    old_keys = _old_adapter_keys(view, missing=file_keys - saved_keys, left_over=saved_keys - file_keys - live_keys)
     renamed = {}
     copies = set()  # DeepSpeed's folder has the model's own keys too.
     for key, file_key in live.adapter_keys:
-        file_key = _PROMPT_KEYS.get(file_key, file_key)
+        file_key = _PROMPT_KEYS.get(file_key) or old_keys.get(file_key, file_key)
         if file_key == key or file_key not in saved_keys or key not in live_keys:
             continue
         if key in saved_keys:
@@ -75,6 +83,35 @@ def _fit_adapter(live: PretrainedConfigs, live_keys: set[str], saved_keys: set[s
             renamed[file_key] = key
     needed = {key for key, _ in live.adapter_keys if live.adapter_name in key.split(".")}
     return KeyFit(renamed, ignored=copies - renamed.keys(), spared=live_keys - needed)
+
+
+def _warn_of_another_scale(live_config: str, saved_config: str) -> None:
+    """Such an adapter has the same keys and shapes, and gives other outputs."""
+    try:
+        live = json.loads(live_config)
+        saved = dict(json.loads(saved_config))
+    except (ValueError, TypeError, RecursionError):
+        return
+    for name in _SCALE_FIELDS:
+        if name in live and name in saved and (live[name] or None) != (saved[name] or None):
+            warn(
+                f"The imported adapter was trained with {name}={printable(repr(saved[name]))}, but the model has "
+                f"{live[name]!r}, so its outputs will differ. Build it with the config of the adapter's folder."
+            )
+
+
+def _old_adapter_keys(view: ModuleView, *, missing: set[str], left_over: set[str]) -> dict[str, str]:
+    """For each missing key of an adapter's file, the left-over one that has the base model's earlier names."""
+    model = next((module for module, _, _ in view.tree.nodes if is_a(module, *_PRETRAINED_MODEL)), None)
+    if not missing or not left_over or model is None or not transformers_loading.is_available(model):
+        return {}
+    routes = transformers_loading.route_keys(
+        registry.without_wrappers(view.tree, model),
+        {key.removeprefix(_PEFT_PREFIX) for key in missing},
+        {key.removeprefix(_PEFT_PREFIX) for key in left_over},
+    )
+    renamed = {_PEFT_PREFIX + route.key: _PEFT_PREFIX + old for old, route in routes.items() if route.converter is None}
+    return {key: old for key, old in renamed.items() if key in missing}
 
 
 def _fit_model(model: Any, saved: Module, live_keys: set[str], saved_keys: set[str]) -> KeyFit:
