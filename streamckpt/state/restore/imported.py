@@ -22,7 +22,7 @@ def unwanted_training_state(root: SavedNode, live_keys: Iterable[Any], exclude: 
         return []
     live = {root.path_of_key(key)[0] for key in live_keys}
     saved = [key for key in root.children if key not in INTERNAL_KEYS and not exclude.match((key,))]
-    unwanted = [(key,) for key in saved if key not in live]
+    unwanted: list[EntryPath] = [(key,) for key in saved if key not in live]
     return unwanted if len(saved) - len(unwanted) == 1 else []
 
 
