@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import streamckpt
 from tests.support.compare import assert_same, assert_same_items, full
-from tests.support.pretrained import FAMILIES, disturbed, output_of, tensors_in, tiny
+from tests.support.pretrained import FAMILIES, assert_same_folder, disturbed, output_of, tensors_in, tiny
 from tests.support.ranks import passes_on_ranks
 
 
@@ -41,8 +41,9 @@ def test_a_model_loads_strictly_into_its_class_and_merges_back(tmp_path, run, ca
     assert all("--keep-keys" in note for note in imported["notes"])
     _assert_loads_as_from_pretrained(run, tmp_path / "hub", type(model))
 
-    streamckpt.merge(run, tmp_path / "back", format="huggingface")
-    assert_same_items(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "hub"))
+    for format in ("huggingface", "safetensors"):
+        streamckpt.merge(run, tmp_path / format, format=format)
+        assert_same_items(tensors_in(tmp_path / format), tensors_in(tmp_path / "hub"))
 
 
 def _write_as_old_hub_files(model, folder, rename, extra):
@@ -268,7 +269,7 @@ def test_an_adapter_loads_into_a_peft_model_and_merges_back(tmp_path, run, call,
     assert_same(output_of(model), expected)
 
     streamckpt.merge(run, tmp_path / "back")
-    assert_same_items(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "adapter"))
+    assert_same_folder(tmp_path / "back", tmp_path / "adapter")
     assert_same(output_of(peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "back")), expected)
 
 
@@ -329,6 +330,8 @@ def test_a_diffusers_pipeline_and_one_of_its_models(tmp_path, run, call):
         model = build()
         streamckpt.load(run, {name: model})
         assert_same(model.state_dict(), pipeline.unet.state_dict())
+        with pytest.raises(streamckpt.UnsupportedValueError, match="diffusers"):
+            streamckpt.merge(run, tmp_path / "out", format="huggingface")
 
 
 def test_a_diffusers_model_with_the_old_names_of_attention(tmp_path, run, call):

@@ -6,13 +6,15 @@ import functools
 
 from streamckpt.base.errors import warn
 from streamckpt.convert.exporters import peft_weights, pretrained
+from streamckpt.convert.exporters.hub_weights import in_hub_layout
 from streamckpt.convert.exporters.joined_module import joined_module
 from streamckpt.convert.exporters.model_folder import BASE_MODEL, ModelFolder
 from streamckpt.convert.exporters.output_files import write_file
-from streamckpt.convert.exporters.safetensors_file import file_blocks
+from streamckpt.convert.exporters.safetensors_file import FileWeights, file_blocks
 from streamckpt.convert.exporters.source import ExportSource
-from streamckpt.convert.exporters.weights import choose_module, find_ties, weights_of, without
-from streamckpt.format.entries import Module, Omitted
+from streamckpt.convert.exporters.weights import Ties, Weights, choose_module, find_ties, weights_of, without
+from streamckpt.engine.read.whole_tensors import nbytes_of
+from streamckpt.format.entries import Module, Omitted, Tensor
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.storage import Storage
 
@@ -20,10 +22,8 @@ from streamckpt.storage import Storage
 def write_one_file(source: ExportSource, out: Storage, file: str, overwrite: bool) -> None:
     """Writes the weights alone, into `file` in the folder `out`."""
     node = choose_module(source)
-    weights = weights_of(source, node)
-    ties = find_ties(weights, joined_module(source.saved, node))
-    weights = without(ties, weights)
-    source.progress.begin(sum(tensor.nbytes for tensor in weights.values()))
+    weights, ties = _as_written(source, joined_module(source.saved, node), weights_of(source, node))
+    source.progress.begin(sum(map(nbytes_of, weights.values())))
     blocks = functools.partial(file_blocks, source, weights, ties)
     source.runtime.run(write_file(out, file, blocks, overwrite=overwrite))
 
@@ -39,11 +39,21 @@ def fill(folder: ModelFolder, source: ExportSource) -> None:
     if module is not None and module.export_problem:
         warn(pretrained.name_problem(node, module))
     weights = weights_of(source, node)
-    ties = find_ties(weights, module)
-    folder.add_weights(without(ties, weights), ties)
+    folder.add_weights(*_as_written(source, module, weights))
     if module is not None and module.config:
         pretrained.add_configs(folder, source, module, weights)
     pretrained.add_side_files(folder, source, module)
+
+
+def _as_written(source: ExportSource, module: Module | None, weights: Weights) -> tuple[FileWeights, Ties]:
+    """The tensors of the files, and the ties that they leave out. An imported model gets its files' keys back."""
+    ties = find_ties(weights, module)
+    weights = without(ties, weights)
+    entries = [source.reader.catalog.entries[tensor.entry] for tensor in weights.values()]
+    is_imported = not any(isinstance(entry, Tensor) and entry.role for entry in entries)  # A save gives each a role.
+    if is_imported and module is not None and module.hub_layout is not None:
+        return in_hub_layout(weights, module.hub_layout), ties
+    return weights, ties
 
 
 def _add_peft_model(folder: ModelFolder, source: ExportSource, node: SavedNode, module: Module) -> None:
