@@ -9,6 +9,7 @@ from streamckpt.base.errors import CheckpointError
 from streamckpt.format.boxes import Box
 from streamckpt.format.entries import Tensor
 from streamckpt.state.adapters.parameter_state import member_part
+from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
 from streamckpt.state.restore.source import SavedCopy
@@ -35,13 +36,15 @@ def find_layout_change(saved: SavedTree, index: StateIndex) -> LayoutChange:
         return LayoutChange()
     has_other_layers = False
     has_other_shards = False
+    # Every rank has all layers of a stand-in's module, though one alone may have saved them.
+    has_all_layers = any(isinstance(view.module, StandIn) for view in index.views())
     compared: set[object] = set()
     for path, tensor, member in index.parameters():
         node = saved.root.find(path)
         if node is None or not node.entries:
             continue
         if not saved.has_own_copy(node):
-            has_other_layers = True
+            has_other_layers = not has_all_layers
             continue
         sharding = getattr(saved.first_entry(node), "sharding", None)
         if sharding is None or has_other_shards:
