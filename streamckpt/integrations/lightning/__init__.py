@@ -4,6 +4,7 @@
 |---|---|
 | `callback.py` | the public callback |
 | `fit.py` | one run of the fit loop: when to resume and when to save |
+| `resuming.py`, `series.py` | where a `fit` starts, also if it is not its trainer's first |
 | `dumping.py`, `applying.py` | Lightning's checkpoint dict to our entries and back, through the user's hooks |
 | `loading.py` | loads outside `fit` |
 | `ckpt_path.py` | making Lightning's own calls take our checkpoints |

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from streamckpt.base.checks import check_count
 from streamckpt.base.errors import UsageError, warn
 from streamckpt.integrations.lightning.fit import EpochSchedule, Fit
 from streamckpt.integrations.lightning.notices import optimizer_settings
+from streamckpt.integrations.lightning.patching import Wrapped
 from streamckpt.integrations.lightning.resuming import Start
 from streamckpt.integrations.lightning.run import Run, Standing
+from streamckpt.integrations.lightning.series import Series
 from streamckpt.storage import Url, absolute_url
 
 # What to pass in place of `ModelCheckpoint`'s arguments.
@@ -45,7 +48,8 @@ class CheckpointCallback(callbacks.Checkpoint):
     callback is there.
 
     `ckpt_path` may be `"best"`, `"last"` or a step's folder, in `test`, `validate`, `predict` and `fit`. In `fit`, one
-    of this run's steps rolls the run back. Another run's, or a `.ckpt` file, counts while this run is empty.
+    of this run's steps rolls the run back. Another run's, or a `.ckpt` file, counts while this run is empty. A
+    trainer's second `fit` keeps what the program has changed in the module or the optimizers' settings since its first.
 
     It needs `lightning.pytorch`, not `pytorch_lightning`. It wraps private methods of Lightning, so the `lightning`
     extra pins the major version. Without Lightning, importing its module raises `MissingExtraError`.
@@ -89,8 +93,13 @@ class CheckpointCallback(callbacks.Checkpoint):
         self._schedule = _epoch_schedule(every_n_epochs, options)
         self._resumes = resume
         self._start = Start(resume)
+        self._series = Series()
         self._fit: Fit | None = None
         self._assigned_best_path: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no part in the `fit` that is under way."""
+        return vars(self) | {"_fit": None}
 
     @property
     def best_model_path(self) -> str:
@@ -134,21 +143,20 @@ class CheckpointCallback(callbacks.Checkpoint):
             return
         self._assigned_best_path = None
         configured = optimizer_settings(trainer)
-        has_trained_before = trainer.global_step > 0
+        if not trainer.global_step:  # The callback may have served another trainer.
+            self._series = Series()
+        vars(trainer.fit_loop).pop("run", None)  # A fit that has raised before its loop has left its own.
 
         # A `ckpt_path` of Lightning's own is not fully loaded yet. It is when the loop runs.
-        def run_once() -> None:
+        def run_once(original: Callable[[], None]) -> None:
             del trainer.fit_loop.run  # This uncovers the class's own method, which `Fit` calls.
-            start = self._start
-            if has_trained_before and start.own_path is None and not start.has_lightnings_path:
-                start = Start(resumes=True)  # A trainer's second `fit` goes on from its first.
-            self._fit = Fit(trainer, self._run, self._schedule, start, configured)
+            self._fit = Fit(trainer, self._run, self._schedule, self._start, self._series, configured)
             try:
                 self._fit.run()
             finally:
                 self._fit = None
 
-        trainer.fit_loop.run = run_once
+        trainer.fit_loop.run = Wrapped(trainer.fit_loop, "run", run_once)
 
 
 def callback_of(trainer: Any) -> CheckpointCallback | None:

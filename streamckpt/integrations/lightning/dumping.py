@@ -65,17 +65,42 @@ class Dumper:
         self._hyper_parameters = HyperParameterRecorder()
         self._warn_once = WarnOnce()
         self._dump: Dump | None = None
+        self._is_left_to_rank_zero = False
+
+    @property
+    def passes_weights_through_hooks(self) -> bool:
+        return self._is_plain
 
     def model(self) -> Any:
         """What the state has under `model`."""
         if self._is_plain:
-            return _HookedWeights(self._trainer.lightning_module, self.current)
+            return _HookedWeights(self._trainer.lightning_module, self._own_share)
         return self._trainer.strategy.model
 
     def current(self) -> Dump:
         if self._dump is None:
             self._dump = self._make_dump()
         return self._dump
+
+    def outline(self) -> tuple[set[str], set[str]] | None:
+        """The keys that the hooks leave on this rank, and those that they replace. None if they raise."""
+        with contextlib.suppress(Exception):  # A save runs them again, and then tells all ranks.
+            dump = self.current()
+            return set(dump.weights), dump.replaced_keys
+        return None
+
+    def leave_weights_to_rank_zero(self) -> None:
+        """From now on, what is not sharded is saved as rank 0's hooks leave it, which is what a `.ckpt` file has."""
+        self._is_left_to_rank_zero = True
+
+    def _own_share(self) -> Dump:
+        dump = self.current()
+        if not self._is_left_to_rank_zero:
+            return dump
+        weights = copy.copy(dump.weights)
+        if not self._trainer.is_global_zero:
+            weights = {key: item for key, item in weights.items() if is_dtensor(item)}
+        return dump._replace(weights=weights, replaced_keys=set())
 
     def forget(self) -> None:
         """Drops the dump, once training goes on."""

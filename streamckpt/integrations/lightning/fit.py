@@ -14,14 +14,23 @@ from lightning.pytorch.loops.loop import _Loop
 
 from streamckpt.base.errors import WarnOnce, warn
 from streamckpt.base.text import list_some, printable
-from streamckpt.integrations._shared import Bookkeeping, end_step, make_checkpointer, schedule_save, share_records
+from streamckpt.integrations._shared import (
+    Bookkeeping,
+    end_step,
+    make_checkpointer,
+    on_any_rank,
+    schedule_save,
+    share_records,
+)
 from streamckpt.integrations.lightning import notices
 from streamckpt.integrations.lightning.applying import OptimizerStates, SavedCheckpoint, model_to_restore
 from streamckpt.integrations.lightning.dumping import Dumper, Progress
 from streamckpt.integrations.lightning.metrics import MetricTracker
+from streamckpt.integrations.lightning.patching import wrapping
 from streamckpt.integrations.lightning.position import PositionTracker, is_restored
-from streamckpt.integrations.lightning.resuming import Start, apply_to_fit, restore
+from streamckpt.integrations.lightning.resuming import Start, apply_to_fit, join_run, restore
 from streamckpt.integrations.lightning.run import Run, Standing
+from streamckpt.integrations.lightning.series import Series, read_setup
 from streamckpt.integrations.lightning.shipped_callbacks import ShippedCallbacks
 from streamckpt.state.values import randomness
 
@@ -47,17 +56,26 @@ class Fit:
         run: Where to save, and how.
         schedule: When to save besides `every`.
         start: What to resume.
+        series: The trainer's earlier fits, to which this one adds itself.
         configured: The optimizers' settings, as the program has made them.
     """
 
     def __init__(
-        self, trainer: Any, run: Run, schedule: EpochSchedule, start: Start, configured: notices.Settings
+        self,
+        trainer: Any,
+        run: Run,
+        schedule: EpochSchedule,
+        start: Start,
+        series: Series,
+        configured: notices.Settings,
     ) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop
         self._run = run
         self._schedule = schedule
         self._start = start
+        self._series = series
+        self._configured = configured
         self._began_with = configured  # After a resume, what the run's first job had configured.
         self._tracker = PositionTracker(self._loop)
         self._metrics = MetricTracker(trainer)
@@ -66,7 +84,8 @@ class Fit:
         self._records = Bookkeeping(lambda: self._dumper.current().records)
         self._data = Bookkeeping(self._read_data)
         self._state = self._state_to_restore()
-        self._is_afresh = not start.resumes and not start.is_in(run)
+        self._follows_on = series.count > 0 and not start.has_path  # From an earlier fit of this trainer.
+        self._is_afresh = not (start.resumes or start.is_in(run) or (self._follows_on and series.is_in_run))
         self._checkpointer = make_checkpointer(run.url, self._state, self._checkpointer_options())
 
         self._warn_once = WarnOnce()
@@ -77,7 +96,7 @@ class Fit:
         self._has_validated = False  # Since the last batch began.
         self._has_ever_validated = False
         self._has_unsaved_batches = False
-        self._has_saved = False
+        self._must_compare_hooks = trainer.world_size > 1 and self._dumper.passes_weights_through_hooks
         self._is_in_checkpointer = False
         self._standing: Standing | None = None  # It holds until the next save.
         # What a resume has restored, to be set again once Lightning's own start-up has run.
@@ -108,26 +127,28 @@ class Fit:
         trainer = self._trainer
         loop = self._loop
         with self._checkpointer:
-            has_resumed = self._resume()
+            has_resumed = self._begin()
             self._state["model"] = self._dumper.model()
             self._last_ended_step = trainer.global_step
             with (
-                _wrapping(loop, "_load_combined_loader_states", self._before_first_iter),
-                _wrapping(loop, "on_run_start", self._start_training),
-                _wrapping(loop.epoch_loop, "on_run_start", self._start_epoch),
-                _wrapping(loop.epoch_loop, "advance", self._advance),
-                _wrapping(loop.epoch_loop.val_loop, "run", self._validate),
-                _wrapping(loop, "on_advance_end", self._end_epoch),
-                _wrapping(loop, "on_run_end", self._end_training),
+                wrapping(loop, "_load_combined_loader_states", self._before_first_iter),
+                wrapping(loop, "on_run_start", self._start_training),
+                wrapping(loop.epoch_loop, "on_run_start", self._start_epoch),
+                wrapping(loop.epoch_loop, "advance", self._advance),
+                wrapping(loop.epoch_loop.val_loop, "run", self._validate),
+                wrapping(loop, "on_advance_end", self._end_epoch),
+                wrapping(loop, "on_run_end", self._end_training),
             ):
                 loop.run()
             self._is_in_checkpointer = True  # Leaving may call `on_commit`.
+        if self._start.resumes:
+            self._series.left = read_setup(trainer, self._configured)
         if has_resumed and not self._has_trained:
             notices.tell_of_nothing_to_do(trainer)
 
     def standing(self) -> Standing:
         """The run's last and best checkpoints, once the save that is under way has been committed."""
-        if self._is_afresh and not self._has_saved:
+        if not self._series.is_in_run:
             return Standing()
         if self._is_in_checkpointer:  # A hook or `on_commit` asks, and neither may wait.
             return self._run.standing()
@@ -141,7 +162,12 @@ class Fit:
 
     def _read_progress(self) -> Progress:
         is_accumulating = self._epoch_progress is not None and self._loop.epoch_loop._should_accumulate()
-        notes = {"optimizer_settings": self._began_with, "is_accumulating": is_accumulating}
+        notes = {
+            "optimizer_settings": self._began_with,
+            "is_accumulating": is_accumulating,
+            "fit_number": self._series.count,
+            "metrics": self._metrics.latest(),
+        }
         return Progress(self._epoch_progress, self._has_epoch_ended, notes)
 
     def _read_data(self) -> dict[str, Any]:
@@ -151,6 +177,33 @@ class Fit:
         return {"position": self._tracker.position()}
 
     # Resuming.
+
+    def _begin(self) -> bool:
+        """Collective. Resumes, or else goes on from what is in memory. Returns whether it has resumed."""
+        series = self._series
+        series.count += 1
+        series.is_in_run = not self._is_afresh
+        stays_in_memory = self._follows_on and self._stays_in_memory()
+        series.left = None
+        if not stays_in_memory:
+            return self._resume()
+        if not self._is_afresh:
+            join_run(self._checkpointer)
+        self._records.start_reading()
+        self._data.start_reading()
+        return False
+
+    def _stays_in_memory(self) -> bool:
+        """Collective. Whether a trainer's later fit goes on as Lightning's does, since a resume would undo a change."""
+        if not self._start.resumes:
+            return True
+        left = self._series.left
+        has_changed = left is not None and left != read_setup(self._trainer, self._configured)
+        if not on_any_rank(self._checkpointer, "fit", has_changed):
+            return False
+        if self._series.is_replay:
+            notices.tell_of_replay(self._trainer)
+        return not self._series.is_replay
 
     def _resume(self) -> bool:
         """Collective. Returns whether there was anything to resume."""
@@ -170,6 +223,8 @@ class Fit:
         has_edited_optimizers = apply_to_fit(trainer, saved, optimizers)
         shipped.after_restore(records)
         self._shipped = shipped
+        self._series.resumed_number = saved.notes.get("fit_number", 1)
+        self._metrics.restore(saved.notes.get("metrics", {}))
         self._resumed_random_states = random_states
         self._resume_data(is_in_epoch=records["in_epoch"])
         self._tell_of_differences(records, saved.notes, has_edited_optimizers=has_edited_optimizers)
@@ -307,6 +362,7 @@ class Fit:
         if self._has_unsaved_batches and self._trainer.global_step:
             self._metrics.take_new()
             with self._calling_checkpointer():
+                self._compare_hooks_once()
                 self._checkpointer.save(self._trainer.global_step, self._metrics.since_last_save)
             self._note_save()
         with self._calling_checkpointer():
@@ -322,13 +378,24 @@ class Fit:
         if is_scheduled and step and (metric is None or metric in carried):
             schedule_save(self._checkpointer)
         with self._calling_checkpointer():
+            self._compare_hooks_once()
             is_saving = end_step(self._checkpointer, step, metrics, carried=carried)
         if is_saving:
             self._note_save()
 
+    def _compare_hooks_once(self) -> None:
+        """Collective. Leaves the weights to rank 0 if the save hooks do something else there than on another rank."""
+        if not self._must_compare_hooks:
+            return
+        self._must_compare_hooks = False
+        with randomness.preserved():  # A resumed run does this once more than an unbroken one.
+            outline = self._dumper.outline()
+        if on_any_rank(self._checkpointer, "fit", outline != self._trainer.strategy.broadcast(outline)):
+            self._dumper.leave_weights_to_rank_zero()
+
     def _note_save(self) -> None:
         self._metrics.note_save()
-        self._has_saved = True
+        self._series.is_in_run = True
         self._has_unsaved_batches = False
         self._standing = None
 
@@ -340,14 +407,3 @@ class Fit:
         finally:
             self._is_in_checkpointer = False
             self._dumper.forget()
-
-
-@contextlib.contextmanager
-def _wrapping(loop: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, a call of this method of `loop` goes to `wrapper(original, *arguments)`."""
-    original = getattr(loop, name)
-    setattr(loop, name, lambda *arguments: wrapper(original, *arguments))
-    try:
-        yield
-    finally:
-        delattr(loop, name)

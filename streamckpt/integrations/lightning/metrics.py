@@ -29,6 +29,15 @@ class MetricTracker:
         self.since_last_save |= new
         return new
 
+    def latest(self) -> dict[str, Any]:
+        """The value of each metric as of the last `take_new`, for a checkpoint."""
+        return {name: value for name, value in self._seen.items() if type(value) in (torch.Tensor, int, float)}
+
+    def restore(self, latest: dict[str, Any]) -> None:
+        """Puts saved metrics back, and not as new ones. A scheduler or a callback may ask before they are logged."""
+        self._trainer.callback_metrics.update(latest)
+        self._seen = numeric_metrics(self._trainer.callback_metrics)
+
     def note_save(self) -> None:
         self.since_last_save = {}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from streamckpt.api.checkpointer import Checkpointer
 from streamckpt.base.checks import DEFAULT_TIMEOUT
-from streamckpt.base.errors import UsageError
+from streamckpt.base.errors import StateMismatchError, UsageError
 from streamckpt.format.names import Patterns
 from streamckpt.integrations.lightning import notices
 from streamckpt.integrations.lightning.applying import OptimizerStates, SavedCheckpoint
@@ -15,6 +15,7 @@ from streamckpt.integrations.lightning.run import Run
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.restore.options import RestoreOptions
 from streamckpt.state.restore.restorer import Restorer, locate
+from streamckpt.state.values import randomness
 
 
 class Start(NamedTuple):
@@ -30,6 +31,10 @@ class Start(NamedTuple):
     own_path: str | None = None
     has_lightnings_path: bool = False
 
+    @property
+    def has_path(self) -> bool:
+        return self.own_path is not None or self.has_lightnings_path
+
     def is_in(self, run: Run) -> bool:
         """Whether `own_path` names the run, or one of its steps."""
         return self.own_path is not None and (run.is_at(self.own_path) or run.step_at(self.own_path) is not None)
@@ -37,11 +42,29 @@ class Start(NamedTuple):
 
 def restore(trainer: Any, checkpointer: Checkpointer, state: Mapping[str, Any], run: Run, start: Start) -> None:
     """Collective. Restores the state from what `start` means, which may be nothing."""
+    try:
+        _restore(trainer, checkpointer, state, run, start)
+    except StateMismatchError as error:
+        error.remedy = (
+            f"{error.remedy}\nCheckpointCallback has no strict, and what its exclude names is no longer saved. To "
+            "train on from the weights alone, build the module with load_from_checkpoint(..., strict=False), and give "
+            "the callback another URL."
+        )
+        raise
+
+
+def join_run(checkpointer: Checkpointer) -> None:
+    """Collective. Makes the saves go on from the run's latest checkpoint, and changes no live object."""
+    with randomness.preserved():
+        checkpointer.resume(only="trainer.in_epoch")  # A flag that every checkpoint has.
+
+
+def _restore(trainer: Any, checkpointer: Checkpointer, state: Mapping[str, Any], run: Run, start: Start) -> None:
     if start.own_path is not None and start.is_in(run):
         checkpointer.resume(run.step_at(start.own_path))
         return
     step = checkpointer.resume() if start.resumes else 0
-    if step and (start.own_path or start.has_lightnings_path):
+    if step and start.has_path:
         notices.tell(
             trainer,
             f"ckpt_path counts only while the run is empty, so step {step} of the run was resumed instead. "

@@ -1,0 +1,70 @@
+"""Several calls of one trainer's `fit`: whether a later one resumes the run, or goes on from what is in memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from streamckpt.base.errors import CheckpointError
+from streamckpt.integrations.lightning import hooks
+from streamckpt.integrations.lightning.notices import Settings
+from streamckpt.state.tensors.bits import value_bits
+from streamckpt.state.tensors.shards import local_shards
+
+_PIECE = 1 << 22  # Elements. Summing widens them, so this bounds the memory that it takes.
+
+
+class Setup(NamedTuple):
+    """What a program may change between two fits.
+
+    Attributes:
+        tensors: By name, each tensor's shape, dtype, `requires_grad`, and the sums of its bits.
+        settings: Those of the optimizers, as the program has made them.
+    """
+
+    tensors: dict[str, tuple[Any, ...]]
+    settings: Settings
+
+
+class Series:
+    """What one trainer's fits so far mean for its next.
+
+    Attributes:
+        count: How many have begun.
+        is_in_run: Whether the run's latest branch is theirs, as it is once they have resumed or saved.
+        resumed_number: The number, from 1, of the fit whose checkpoint was last resumed. It is 0 if none was.
+        left: What the last one has left. None if that has raised, or the weights cannot be read under its strategy.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.is_in_run = False
+        self.resumed_number = 0
+        self.left: Setup | None = None
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether an earlier job has saved in the fit that is now beginning, so that its checkpoint has the changes."""
+        return self.resumed_number >= self.count
+
+
+def read_setup(trainer: Any, settings: Settings) -> Setup | None:
+    """This rank's part of the module, and the `settings`. It waits for the device."""
+    if not hooks.has_plain_state_dict(trainer):
+        return None
+    module = trainer.lightning_module
+    module.state_dict()  # This makes FSDP2 put its shards back, where a validation has left whole parameters.
+    tensors = dict(module.named_parameters())
+    if trainer.is_global_zero:  # As a fit begins, DDP replaces the buffers of the other ranks.
+        tensors |= dict(module.named_buffers())
+    return Setup({name: _describe(tensor) for name, tensor in tensors.items()}, settings)
+
+
+def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
+    try:
+        bits = value_bits(local_shards(tensor).local).reshape(-1)
+    except (CheckpointError, RuntimeError):  # It is lazy, sparse or quantized, or has no memory.
+        return (tensor.dtype, tensor.requires_grad)
+    sums = torch.stack([piece.sum() for piece in bits.split(_PIECE)]).tolist()
+    return (tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sums)
