@@ -42,6 +42,7 @@ def fit_again(trainer, epochs=4, dies_at=None):
 
 CHANGES = {
     "one weight": lambda trainer: trainer.lightning_module.head.weight.data[1, 3].neg_(),
+    "swapped": lambda trainer: (bias := trainer.lightning_module.head.bias.data).copy_(bias.flip(0)),
     "rate": lambda trainer: setattr(trainer.lightning_module, "lr", 0.1),
     "frozen": lambda trainer: trainer.lightning_module.backbone.requires_grad_(False),
     "pruned": lambda trainer: prune.l1_unstructured(trainer.lightning_module.head, "weight", 0.5),
@@ -80,6 +81,27 @@ def test_a_restart_makes_the_change_between_two_fits_once(run, dies_at):
         restarted = program(CheckpointCallback(run, every=1))
     assert_same_items(restarted, program(ModelCheckpoint(run.parent / "own")))
     assert ["in place of those changes" in text for text in told] == [True] * (dies_at == 10)
+
+
+def test_a_change_counts_once_the_first_fit_has_gone_past_an_earlier_jobs_second(run):
+    def two_stages(*callbacks):
+        trainer = fit(Task(), *callbacks, epochs=3)
+        CHANGES["one weight"](trainer)
+        return weights(fit_again(trainer))
+
+    fit_again(fit(Task(), CheckpointCallback(run), epochs=1), epochs=2)
+    assert_same_items(two_stages(CheckpointCallback(run)), two_stages())
+
+
+def test_unusual_tensors_count_as_unchanged(run):
+    module = Task()
+    module.register_buffer("sparse", torch.eye(2).to_sparse(), persistent=False)
+    module.register_buffer("empty", torch.empty(0, 2))
+    module.register_buffer("flag", torch.tensor(True))
+    module.register_buffer("strided", torch.eye(3, dtype=torch.bfloat16)[:, 0])
+    module.register_buffer("invalid", torch.tensor([complex("nan")], dtype=torch.complex128))
+    fit_again(fit(module, CheckpointCallback(run), epochs=2))
+    assert torch.equal(module.head.weight, weights(fit(Task()))["head.weight"])
 
 
 def test_a_change_after_a_roll_back_goes_on_from_that_step(run):

@@ -223,7 +223,7 @@ class Fit:
         has_edited_optimizers = apply_to_fit(trainer, saved, optimizers)
         shipped.after_restore(records)
         self._shipped = shipped
-        self._series.resumed_number = saved.notes.get("fit_number", 1)
+        self._series.resumed_number = saved.notes.get("fit_number")
         self._metrics.restore(saved.notes.get("metrics", {}))
         self._resumed_random_states = random_states
         self._resume_data(is_in_epoch=records["in_epoch"])
@@ -395,7 +395,7 @@ class Fit:
 
     def _note_save(self) -> None:
         self._metrics.note_save()
-        self._series.is_in_run = True
+        self._series.note_save()
         self._has_unsaved_batches = False
         self._standing = None
 

@@ -40,8 +40,8 @@ def tell_of_nothing_to_do(trainer: Any) -> None:
 def tell_of_replay(trainer: Any) -> None:
     tell(
         trainer,
-        "The module or the optimizer's settings have changed since the last fit. But the run's latest checkpoint is "
-        "from this call of fit, or a later one, in an earlier job, so it is resumed in place of those changes. "
+        "The module or the optimizer's settings have changed since the last fit. But the run's latest checkpoint may "
+        "be from this call of fit, or a later one, in an earlier job, so it is resumed in place of those changes. "
         "If they are new, give a new trainer a CheckpointCallback with another URL.",
     )
 

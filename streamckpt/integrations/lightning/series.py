@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import CheckpointError
+from streamckpt.format.codec.chunk_codec import checksum
 from streamckpt.integrations.lightning import hooks
 from streamckpt.integrations.lightning.notices import Settings
-from streamckpt.state.tensors.bits import value_bits
+from streamckpt.state.tensors.bits import as_array, value_bits
 from streamckpt.state.tensors.shards import local_shards
 
-_PIECE = 1 << 22  # Elements. Summing widens them, so this bounds the memory that it takes.
+_PIECE = 1 << 22  # How many elements are on the host at a time.
 
 
 class Setup(NamedTuple):
     """What a program may change between two fits.
 
     Attributes:
-        tensors: By name, each tensor's shape, dtype, `requires_grad`, and the sums of its bits.
+        tensors: By name, each tensor's shape, dtype, `requires_grad`, and checksums.
         settings: Those of the optimizers, as the program has made them.
     """
 
@@ -33,20 +34,25 @@ class Series:
     Attributes:
         count: How many have begun.
         is_in_run: Whether the run's latest branch is theirs, as it is once they have resumed or saved.
-        resumed_number: The number, from 1, of the fit whose checkpoint was last resumed. It is 0 if none was.
+        resumed_number: The number, from 1, of the fit whose checkpoint was resumed. It is 0 once they have saved,
+            and None if the checkpoint does not say.
         left: What the last one has left. None if that has raised, or the weights cannot be read under its strategy.
     """
 
     def __init__(self) -> None:
         self.count = 0
         self.is_in_run = False
-        self.resumed_number = 0
+        self.resumed_number: int | None = 0
         self.left: Setup | None = None
 
     @property
     def is_replay(self) -> bool:
-        """Whether an earlier job has saved in the fit that is now beginning, so that its checkpoint has the changes."""
-        return self.resumed_number >= self.count
+        """Whether an earlier job may have saved in the fit that now begins, so that the run has the changes."""
+        return self.resumed_number is None or self.resumed_number >= self.count
+
+    def note_save(self) -> None:
+        self.is_in_run = True
+        self.resumed_number = 0
 
 
 def read_setup(trainer: Any, settings: Settings) -> Setup | None:
@@ -66,5 +72,5 @@ def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
         bits = value_bits(local_shards(tensor).local).reshape(-1)
     except (CheckpointError, RuntimeError):  # It is lazy, sparse or quantized, or has no memory.
         return (tensor.dtype, tensor.requires_grad)
-    sums = torch.stack([piece.sum() for piece in bits.split(_PIECE)]).tolist()
-    return (tuple(tensor.shape), tensor.dtype, tensor.requires_grad, sums)
+    checksums = [checksum(as_array(piece.cpu()).tobytes()) for piece in bits.split(_PIECE)]
+    return (tuple(tensor.shape), tensor.dtype, tensor.requires_grad, checksums)
