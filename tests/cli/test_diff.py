@@ -16,6 +16,7 @@ from tests.support.faults import data_reads, flip
 from tests.support.ranks import passes_on_ranks
 
 
+@pytest.mark.slow
 def test_another_sharding_is_no_difference(tmp_path, call):
     passes_on_ranks(2, save_sharded, tmp_path / "fsdp2", "fsdp2")
     passes_on_ranks(2, save_sharded, tmp_path / "tp", "tp")

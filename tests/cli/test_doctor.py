@@ -77,6 +77,7 @@ def versioned_bucket(s3_server):
     return bucket
 
 
+@pytest.mark.slow
 def test_a_versioned_bucket_is_reported_and_keeps_no_version_of_a_probe(s3_server, versioned_bucket, call):
     client = s3_server.client
     others = ["run/.probe-of-a-live-job", "run/deleted"]

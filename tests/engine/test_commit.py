@@ -30,6 +30,7 @@ def _save_until_killed(call, run, step):
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 2], ids=["the same step", "the next step"])
+@pytest.mark.slow
 def test_a_kill_at_any_storage_call_leaves_a_whole_checkpoint(tmp_path, step):
     resumed_versions = []
     for call in itertools.count():

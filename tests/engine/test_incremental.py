@@ -172,6 +172,7 @@ def test_a_prune_between_that_check_and_the_commit_keeps_the_referenced_files(ru
 
 
 @pytest.mark.thread_only
+@pytest.mark.slow
 def test_a_folder_that_is_taken_out_of_its_run_says_what_to_do(any_url, tmp_path, run):
     train(any_url, [1, 2])
     assert_same(streamckpt.load(f"{any_url}/step-00000002").state, version(2))

@@ -106,6 +106,7 @@ def _pairs_of_layouts():
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_any_layout_loads_into_any_other():
     passes_on_ranks(9, _pairs_of_layouts)
 

@@ -87,6 +87,7 @@ def test_large_parts_and_values_cross_nodes_in_rounds(run, start_nodes):
         passes_on_ranks(3, _swaps_large_parts, run, sockets, is_restart)
 
 
+@pytest.mark.slow
 def test_crashes_that_come_faster_than_uploads_still_get_commits(url, start_nodes, unbroken):
     nodes = start_nodes(2)
     for node in nodes:
