@@ -166,3 +166,14 @@ def test_a_part_of_a_folder_is_refused_with_the_rest(tmp_path, run, call):
 
     assert call("import", tmp_path / "all.index.json", run).code == 0
     assert list(streamckpt.load(run).state["model"]) == ["first.weight", "second.weight"]
+
+
+def test_what_the_process_has_on_torchs_allow_list_neither_interferes_nor_is_lost(tmp_path, run, call):
+    """Importing Megatron lists these."""
+    listed = [argparse.Namespace, np.ndarray, np.dtype, np.dtypes.UInt32DType, np.empty(0).__reduce__()[0]]
+    torch.save({"keys": np.arange(3, dtype=np.uint32), "args": argparse.Namespace(lr=1)}, tmp_path / "state.pt")
+    with torch.serialization.safe_globals(listed):
+        before = set(torch.serialization.get_safe_globals())
+        assert call("import", tmp_path / "state.pt", run).code == 0
+        assert set(torch.serialization.get_safe_globals()) == before
+    assert_same(streamckpt.load(run).state["keys"], np.arange(3, dtype=np.uint32))

@@ -11,6 +11,7 @@ import trl
 
 import streamckpt
 from streamckpt.integrations.transformers import Trainer
+from tests.support import hub
 from tests.support.ranks import on_ranks, passes_on_ranks
 from tests.support.runs import steps
 
@@ -89,6 +90,7 @@ def _serves(folder):
 
 
 def test_a_killed_lora_fine_tune_is_resumed_and_its_best_step_is_served(run, tmp_path, call):
+    hub.download(BASE)
     [(best, losses, (expected_text, expected_logits))] = passes_on_ranks(
         0, _trains, trl.SFTTrainer, tmp_path / "own", 0
     )

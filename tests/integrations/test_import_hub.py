@@ -6,7 +6,6 @@ import sys
 import warnings
 
 import diffusers
-import huggingface_hub
 import peft
 import pytest
 import tokenizers
@@ -17,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import fully_shard
 
 import streamckpt
+from tests.support import hub
 from tests.support.compare import assert_same, assert_same_items, full
 from tests.support.pretrained import FAMILIES, assert_same_folder, disturbed, output_of, tensors_in, tiny
 from tests.support.ranks import passes_on_ranks
@@ -96,11 +96,8 @@ def test_the_ways_around_a_missing_prefix_still_work(tmp_path, run, call):
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-bert/bert-base-uncased"])
-def test_a_real_model_that_is_in_the_hubs_cache(run, call, name):
-    weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors")
-    if not isinstance(weights, str):
-        pytest.skip(f"{name} has not been downloaded")
-    folder = weights.removesuffix("/model.safetensors")
+def test_a_real_model_from_the_hub(run, call, name):
+    folder = hub.download(name)
     assert call("import", folder, run).code == 0
     cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     _assert_loads_as_from_pretrained(run, folder, cls)

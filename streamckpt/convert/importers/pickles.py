@@ -7,12 +7,13 @@ builds inert `Record`s in their place, and NumPy's values are made from those af
 from __future__ import annotations
 
 import argparse
+import contextlib
 import pathlib
 import pickle
 import re
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -72,10 +73,34 @@ def restricted_load(file: pathlib.Path | IO[bytes], *, inert: Iterable[str] = ()
     """Calls `torch.load` with `weights_only`. An instance of a class that `inert` names comes back as a `Record`."""
     records = [(type("Record", (Record,), {"class_name": name}), name) for name in {*inert, *_NUMPY_NAMES}]
     options.setdefault("map_location", "cpu")
-    with warnings.catch_warnings(), torch.serialization.safe_globals([*records, *_HARMLESS]):
+    with warnings.catch_warnings(), _allowing([*records, *_HARMLESS]):
         warnings.simplefilter("ignore")
         tree = torch.load(file, weights_only=True, **options)
     return map_leaves(tree, _as_plain_value)
+
+
+@contextlib.contextmanager
+def _allowing(items: list[Any]) -> Iterator[None]:
+    """Puts `items` on torch's allow-list for a while, in place of any that the process has there under their names.
+
+    Importing Megatron, for one, lists NumPy's own constructors. Of two items of one name, torch takes either.
+    """
+    earlier = torch.serialization.get_safe_globals()
+    names = set(map(_name_on_allow_list, items))
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals(
+        [*items, *(each for each in earlier if _name_on_allow_list(each) not in names)]
+    )
+    try:
+        yield
+    finally:
+        added_meanwhile = set(torch.serialization.get_safe_globals()) - set(items)
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals([*earlier, *added_meanwhile])
+
+
+def _name_on_allow_list(item: Any) -> str:
+    return str(item[1]) if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}"
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
