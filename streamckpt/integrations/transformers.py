@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -32,10 +31,9 @@ from streamckpt.storage import Url
 try:
     import transformers
     from accelerate.utils import broadcast_object_list
-    from transformers.trainer_callback import ExportableState
     from transformers.trainer_utils import has_length
 
-    from streamckpt.integrations._trainer import notices, on_save, subclasses
+    from streamckpt.integrations._trainer import callbacks, notices, on_save, subclasses
     from streamckpt.integrations._trainer.best import BestStep
     from streamckpt.integrations._trainer.options import warn_of_hub_arguments, with_defaults
     from streamckpt.integrations._trainer.output_dir import UrlAwareTrainer
@@ -209,7 +207,7 @@ class Trainer(UrlAwareTrainer):
             for name in OPTIMIZATION_ENTRIES:
                 self._saved_entries.pop(name, None)
 
-        has_stopped_early = saved is not None and self._has_stopped_early()
+        has_stopped_early = saved is not None and callbacks.has_stopped_early(self.callback_handler)
         self._has_nothing_to_do = has_stopped_early or 0 < max_steps <= self.state.global_step
         if self._has_nothing_to_do:
             notices.tell_of_nothing_to_do(self.state.global_step, has_stopped_early=has_stopped_early)
@@ -321,17 +319,11 @@ class Trainer(UrlAwareTrainer):
             limit = Interval.of(options.get("max_unsaved"), "max_unsaved")
             warn_of_small_limit(limit, Interval(steps=self.state.save_steps), "save_steps")
 
-    def _exportable_callbacks(self) -> list[Any]:
-        return [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
-
     def _read_records(self) -> dict[str, Any]:
         """The entry `trainer`."""
         return {
             "state": {name: getattr(self.state, name) for name in _SAVED_STATE_FIELDS},
-            "callbacks": [
-                {"type": type(callback).__name__, "attributes": callback.state().get("attributes", {})}
-                for callback in self._exportable_callbacks()
-            ],
+            "callbacks": callbacks.read_records(self.callback_handler),
             "epoch": self._epoch_position,
             "origin": self._run_origin,
             "attributes": subclasses.read_attributes(self),
@@ -384,36 +376,20 @@ class Trainer(UrlAwareTrainer):
         self.state = dataclasses.replace(self.state, **saved["state"], stateful_callbacks=None)
         self.state.global_step = step
         self.state.init_training_references(self, max_steps, self.state.num_train_epochs, None)
-        self._restore_callbacks(saved["callbacks"])
+        callbacks.restore_records(self.callback_handler, saved["callbacks"])
         self._resumed_epoch = saved["epoch"]
         self._run_origin = saved.get("origin", self._run_origin)  # The first release stored neither of these two.
         subclasses.restore_attributes(self, saved.get("attributes", {}))
 
-    def _restore_callbacks(self, saved: list[dict[str, Any]]) -> None:
-        """Pairs callbacks by class, as transformers does, since a restart may have others or another order."""
-        attributes_by_type = collections.defaultdict(list)
-        for each in saved:
-            attributes_by_type[each["type"]].append(each["attributes"])
-        for callback in self._exportable_callbacks():
-            remaining = attributes_by_type[type(callback).__name__]
-            if remaining:
-                vars(callback).update(remaining.pop(0))
-
-    @contextlib.contextmanager
-    def _without_events_of_skipped_epochs(self) -> Iterator[None]:
+    def _without_events_of_skipped_epochs(self) -> contextlib.AbstractContextManager[None]:
         """Keeps `on_epoch_begin` from the callbacks until `_resume_epoch` has reached an epoch that runs."""
-        handler: Any = self.callback_handler
-        announce = handler.on_epoch_begin
+        announce = self.callback_handler.on_epoch_begin
 
         def announce_unless_skipped(args: Any, state: Any, control: Any) -> Any:
             is_skipped = self._has_nothing_to_do or self._resumed_epoch is not None
             return control if is_skipped else announce(args, state, control)
 
-        handler.on_epoch_begin = announce_unless_skipped
-        try:
-            yield
-        finally:
-            del handler.on_epoch_begin
+        return callbacks.intercepting(self.callback_handler, "on_epoch_begin", announce_unless_skipped)
 
     def _resume_epoch(self, saved: TrainerPosition, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """Sets the random states for going on in the epoch that `_run_epoch` was called for with `arguments`.
@@ -447,15 +423,6 @@ class Trainer(UrlAwareTrainer):
             "epochs_trained": number,
             "steps_trained_in_current_epoch": batches_to_skip,
         }
-
-    def _has_stopped_early(self) -> bool:
-        """Whether an EarlyStoppingCallback has run out of patience."""
-        for callback in self._exportable_callbacks():
-            if isinstance(callback, transformers.EarlyStoppingCallback):
-                without_gain = callback.early_stopping_patience_counter
-                if without_gain > 0 and without_gain >= callback.early_stopping_patience:
-                    return True
-        return False
 
 
 def _broadcast(value: Any) -> Any:

@@ -13,6 +13,7 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from streamckpt.integrations._trainer.callbacks import intercepting
 from streamckpt.integrations._trainer.notices import shown, tell
 from streamckpt.integrations._trainer.output_dir import is_remote
 from streamckpt.integrations._trainer.stock_folder import is_stock_folder
@@ -37,19 +38,14 @@ def _listens(callback: Any) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def held_back(handler: Any) -> Iterator[None]:
+def held_back(handler: Any) -> contextlib.AbstractContextManager[None]:
     """Keeps transformers from telling the callbacks of a save, which at that point has only been asked for."""
 
     def only_reset(args: Any, state: Any, control: transformers.TrainerControl) -> transformers.TrainerControl:
         control.should_save = False
         return control
 
-    handler.on_save = only_reset
-    try:
-        yield
-    finally:
-        del handler.on_save
+    return intercepting(handler, "on_save", only_reset)
 
 
 def announce(trainer: transformers.Trainer) -> None:
