@@ -13,6 +13,14 @@ from streamckpt.format.boxes import Shape
 KeyPairs = tuple[tuple[str, str], ...]
 _NonNegative = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 
+# The names that Hugging Face's libraries give their files.
+CONFIG_FILE = "config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+
+MAX_CODE_BYTES = 8 << 20  # Of a model's own code, which is in every checkpoint's meta.json.
+PEFT_PREFIX = "base_model.model."  # What a PeftModel, and an adapter's file, put before the base model's keys.
 DEFAULT_ADAPTER = "default"  # PEFT's name for an adapter that was given none.
 SERIES_NUMBER = "*"  # The component of a series' key that stands for the number.
 # In `PeftAdapter.keys`, this starts the name of a weight that is not written, but from which the prompt is computed.

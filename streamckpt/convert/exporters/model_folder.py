@@ -16,14 +16,12 @@ from streamckpt.convert.exporters.side_files import SideFiles
 from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.convert.exporters.weights import Ties
 from streamckpt.engine.read.whole_tensors import nbytes_of
+from streamckpt.format.pretrained import ADAPTER_CONFIG_FILE, CONFIG_FILE, TEMPLATES_FOLDER
 from streamckpt.storage import Storage
 
 MODEL = "model"
 BASE_MODEL = "base_model"  # The name of a base model's weights, where those of `MODEL` have PEFT's keys.
-CONFIG_FILE = "config.json"
-GENERATION_CONFIG_FILE = "generation_config.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
-_ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 _COMPLETING_FILE = re.compile(rf"({MODEL}|{BASE_MODEL})\.safetensors(\.index\.json)?|adapter_model\.safetensors")
 _NUMBERED_FILE = re.compile(rf"({MODEL}|{BASE_MODEL})-[0-9]{{5,}}-of-[0-9]{{5,}}\.safetensors")
@@ -41,7 +39,6 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-_TEMPLATES_FOLDER = "additional_chat_templates"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -80,7 +77,7 @@ class ModelFolder:
 
     def add_adapter(self, weights: FileWeights, config: dict[str, Any], subfolder: str | None) -> None:
         prefix = f"{subfolder}/" if subfolder else ""
-        self.add_config(prefix + _ADAPTER_CONFIG_FILE, config)
+        self.add_config(prefix + ADAPTER_CONFIG_FILE, config)
         self._add_file(prefix + _ADAPTER_FILE, weights, ties={})
         if config.get("base_model_name_or_path"):
             self._bases.append(str(config["base_model_name_or_path"]))
@@ -97,7 +94,7 @@ class ModelFolder:
         files: OutputFiles = {**self._configs, **side_files, **self._weights}
         self._source.progress.begin(self._total_bytes)
         find_earlier = functools.partial(_earlier_files, new=files, overwrite=overwrite)
-        await write_files(out, files, find_earlier, overwrite=overwrite, other_folders=[_TEMPLATES_FOLDER])
+        await write_files(out, files, find_earlier, overwrite=overwrite, other_folders=[TEMPLATES_FOLDER])
         return sorted(name for name in side_files if name.endswith(".py"))
 
     def _refuse_folder_of_base(self, out: Storage) -> None:
@@ -133,12 +130,12 @@ def _earlier_files(present: list[str], new: OutputFiles, *, overwrite: bool) -> 
     Those that make it complete come first, so that an index goes before the files that it names.
     """
     completing = list(filter(_COMPLETING_FILE.fullmatch, present))
-    earlier = [*completing, *filter(_NUMBERED_FILE.fullmatch, present), _ADAPTER_CONFIG_FILE, *new]
+    earlier = [*completing, *filter(_NUMBERED_FILE.fullmatch, present), ADAPTER_CONFIG_FILE, *new]
     if any(name.endswith(_ADAPTER_FILE) for name in new) and set(completing) - {_ADAPTER_FILE}:
         earlier.append(CONFIG_FILE)  # With it, the adapter's base would be looked for in this folder.
     if overwrite and _TOKENIZER_CONFIG_FILE in new:
         earlier += _TOKENIZER_FILES
-        earlier += [name for name in present if name.startswith(f"{_TEMPLATES_FOLDER}/")]
+        earlier += [name for name in present if name.startswith(f"{TEMPLATES_FOLDER}/")]
     if overwrite and not new.keys().isdisjoint(_PROCESSOR_FILES):
         earlier += _PROCESSOR_FILES
     return [name for name in dict.fromkeys(earlier) if name in present]

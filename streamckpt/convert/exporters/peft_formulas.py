@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamckpt.format.pretrained import PROMPT_ENCODER
+from streamckpt.format.pretrained import PEFT_PREFIX, PROMPT_ENCODER
 
 Tensors = dict[str, torch.Tensor]  # By their keys in the adapter's file.
 Config = dict[str, Any]
@@ -44,7 +44,7 @@ def _with_pruned_ranks(tensors: Tensors, config: Config) -> Tensors:
     """AdaLoRA keeps only the ranks that it has not masked."""
     pruned = dict(tensors)
     for name, is_kept in config["rank_pattern"].items():
-        layer = "base_model.model." + name.rpartition(".")[0]
+        layer = PEFT_PREFIX + name.rpartition(".")[0]
         for matrix, dim in (("lora_E", 0), ("lora_A", 0), ("lora_B", 1)):
             key = f"{layer}.{matrix}"
             if key in tensors and tensors[key].shape[dim] == len(is_kept):

@@ -1,4 +1,4 @@
-"""The tensors of a PEFT adapter's file, and those of the base model under it."""
+"""The tensors of a PEFT adapter's file."""
 
 from __future__ import annotations
 
@@ -41,9 +41,8 @@ def adapter_weights(
             f"The adapter needs {list_some(lacking)}, which the checkpoint or only= leaves out.",
             remedy="Save without trainable_only, or with those parameters trainable.",
         )
-    file_keys = dict(adapter.keys)
     # transformers leaves out the tensors that it ties again. PEFT writes them under each name.
-    ties = find_ties({key: available[key] for key in file_keys}, module) if module.config else {}
+    ties = find_ties({key: available[key] for key, _ in adapter.keys}, module) if module.config else {}
     weights = {file_key: available[key] for key, file_key in adapter.keys if key not in ties}
     formula = peft_formulas.formula_for(config, list(weights))
     if formula is None:

@@ -11,12 +11,12 @@ from streamckpt.base.text import printable
 from streamckpt.convert.exporters import peft_formulas, peft_weights, side_files
 from streamckpt.convert.exporters.hub_weights import in_hub_layout
 from streamckpt.convert.exporters.joined_module import joined_module
-from streamckpt.convert.exporters.model_folder import CONFIG_FILE, GENERATION_CONFIG_FILE, MODEL, ModelFolder
+from streamckpt.convert.exporters.model_folder import MODEL, ModelFolder
 from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.convert.exporters.weights import Weights, find_ties, without
 from streamckpt.format.entries import Module
 from streamckpt.format.names import show_path
-from streamckpt.format.pretrained import HubLayout, PeftAdapter
+from streamckpt.format.pretrained import CONFIG_FILE, GENERATION_CONFIG_FILE, HubLayout, PeftAdapter
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.values.attachments import is_safe_file_name
 

@@ -63,8 +63,7 @@ def _add_peft_model(folder: ModelFolder, source: ExportSource, node: SavedNode, 
     omits_its_base = any(isinstance(source.saved.first_entry(below), Omitted) for below in node.walk())
     is_bare_adapter = weights.keys() == dict(active.keys).keys()  # As one is that was imported.
     if not omits_its_base and not is_bare_adapter:
-        ties = find_ties(weights, module)
-        folder.add_weights(without(ties, weights), ties)
+        folder.add_weights(*_as_written(source, module, weights))
         if peft_weights.lacking_keys(source, module, weights, active):  # `only` or `rename` asks for something else.
             return
     pretrained.add_adapters(folder, source, node, module, weights, by_subfolder={None: active}, base_stem=BASE_MODEL)

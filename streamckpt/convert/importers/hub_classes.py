@@ -24,7 +24,7 @@ from streamckpt.base.text import printable
 from streamckpt.convert.importers.lazy_tensors import bytes_of, lazy_tensor, loaded
 from streamckpt.convert.importers.untrusted import describe_error
 from streamckpt.format.codec.buffers import Bytes
-from streamckpt.format.pretrained import HubLayout
+from streamckpt.format.pretrained import CONFIG_FILE, HubLayout
 from streamckpt.state.adapters.huggingface import HuggingFaceAdapter
 from streamckpt.state.adapters.module import PretrainedConfigs
 from streamckpt.state.compat import transformers_loading
@@ -73,7 +73,7 @@ def build_class(config_text: str) -> Any:
 
 def _build_on_meta(cls: Any, config: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:  # Only from a file does it decode such values as infinity.
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, CONFIG_FILE).write_text(json.dumps(config))
         parsed = cls.config_class.from_pretrained(folder)
     with torch.device("meta"):
         return cls(parsed)

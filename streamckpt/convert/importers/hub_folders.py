@@ -14,16 +14,19 @@ from streamckpt.convert.importers import hub_classes
 from streamckpt.convert.importers.contents import Folder, ImportSource
 from streamckpt.convert.importers.untrusted import read_json, reading_as
 from streamckpt.convert.importers.weight_files import read_weights
-from streamckpt.format.pretrained import HubLayout, KeyPairs
+from streamckpt.format.pretrained import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    MAX_CODE_BYTES,
+    TEMPLATES_FOLDER,
+    HubLayout,
+    KeyPairs,
+)
 from streamckpt.state.adapters.module import PretrainedConfigs
 from streamckpt.state.values.attachments import MAX_FILE_BYTES, is_safe_file_name
 
-CONFIG_FILE = "config.json"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
 PIPELINE_FILE = "model_index.json"
-_GENERATION_CONFIG_FILE = "generation_config.json"
-_TEMPLATES_FOLDER = "additional_chat_templates"
-_MAX_CODE_BYTES = 8 << 20  # The code is in meta.json.
 
 # One of several files of weights, such as model-00002-of-00005.safetensors.
 SHARD = re.compile(r".+-[0-9]+-of-(?P<count>[0-9]+)(\.[^.]+)?\.(safetensors|bin)")
@@ -45,7 +48,7 @@ _SMALL_FILE = re.compile(
 USUAL_NAMES = (
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
     *("diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
-    *(CONFIG_FILE, _GENERATION_CONFIG_FILE, ADAPTER_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"),
+    *(CONFIG_FILE, GENERATION_CONFIG_FILE, ADAPTER_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "chat_template.jinja"),
 )
@@ -185,7 +188,7 @@ def _model_configs(folder: Folder) -> PretrainedConfigs:
         has_own_code = "auto_map" in fields
     return PretrainedConfigs(
         config=config,
-        generation_config=_take_json(folder, _GENERATION_CONFIG_FILE),
+        generation_config=_take_json(folder, GENERATION_CONFIG_FILE),
         code=_take_code(folder) if has_own_code else (),
     )
 
@@ -199,7 +202,7 @@ def _take_code(folder: Folder) -> KeyPairs:
     auto_map = json.dumps(read_json(folder.path / CONFIG_FILE)["auto_map"])
     wanted = [f"{module}.py" for module in re.findall(r'(?:"|--)(\w+)\.\w+"', auto_map)]
     code: dict[str, str] = {}
-    room = _MAX_CODE_BYTES
+    room = MAX_CODE_BYTES
     for name in wanted:  # It grows as imports are found.
         if name in code or name not in folder.names or (folder.path / name).required_size() > room:
             continue
@@ -217,9 +220,9 @@ def attach_small_files(source: ImportSource, name: str, folder: Folder) -> None:
     if _has_own_tokenizer_code(folder):
         code = [file for file in folder.untaken() if re.fullmatch(r"(tokenization|.*processing)_\w+\.py", file)]
         candidates += [(folder, file, file) for file in code]
-    if _TEMPLATES_FOLDER in folder.names:
-        templates = folder.take_folder(_TEMPLATES_FOLDER)
-        candidates += [(templates, file, f"{_TEMPLATES_FOLDER}/{file}") for file in templates.untaken()]
+    if TEMPLATES_FOLDER in folder.names:
+        templates = folder.take_folder(TEMPLATES_FOLDER)
+        candidates += [(templates, file, f"{TEMPLATES_FOLDER}/{file}") for file in templates.untaken()]
 
     files = {}
     room = MAX_FILE_BYTES

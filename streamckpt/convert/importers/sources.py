@@ -12,8 +12,9 @@ from streamckpt.convert.importers.paths import SourcePath
 from streamckpt.convert.importers.pickles import as_plain_fields
 from streamckpt.convert.importers.state_dicts import name_top_level
 from streamckpt.convert.importers.untrusted import read_json, reading_as
+from streamckpt.format.pretrained import ADAPTER_CONFIG_FILE, CONFIG_FILE
 
-_CONFIG_FILES = (hub_folders.CONFIG_FILE, hub_folders.ADAPTER_CONFIG_FILE)
+_CONFIG_FILES = (CONFIG_FILE, ADAPTER_CONFIG_FILE)
 
 
 def open_source(path: SourcePath) -> ImportSource:

@@ -23,10 +23,10 @@ from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEI
 
 from streamckpt.base.errors import CheckpointNotFoundError, StateMismatchError
 from streamckpt.base.text import list_some, printable
+from streamckpt.format.pretrained import PEFT_PREFIX
 from streamckpt.integrations._trainer.notices import shown, tell
 
 _ADAPTER_FILES = (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
-_PEFT_PREFIX = "base_model.model."  # Of the keys in those files, as if a PeftModel had wrapped the model.
 
 
 class _Misfit(NamedTuple):
@@ -118,7 +118,7 @@ def _load_adapters(model: Any, folder: Path) -> _Misfit:
     for name, place in places.items():
         weights = peft.load_peft_weights(str(place), device="cpu")
         if isinstance(model, transformers.PreTrainedModel):
-            weights = {key.removeprefix(_PEFT_PREFIX): value for key, value in weights.items()}
+            weights = {key.removeprefix(PEFT_PREFIX): value for key, value in weights.items()}
         result: Any = peft.set_peft_model_state_dict(model, weights, adapter_name=name)
         if model.peft_config[name].is_prompt_learning:  # PEFT loads a prompt without reporting that.
             _tell_of_lost_encoder(place, missing)

@@ -13,22 +13,21 @@ from typing import Any, NamedTuple
 from streamckpt.base.errors import warn
 from streamckpt.base.text import list_some, printable
 from streamckpt.format.entries import Module
-from streamckpt.format.pretrained import PROMPT_ENCODER
+from streamckpt.format.pretrained import PEFT_PREFIX, PROMPT_ENCODER
 from streamckpt.state.adapters import registry
+from streamckpt.state.adapters.huggingface import PRETRAINED_MODEL
 from streamckpt.state.adapters.module import ModuleView, PretrainedConfigs
 from streamckpt.state.compat import diffusers_loading, huggingface_private, transformers_loading
 from streamckpt.state.compat.class_names import is_a
 
 log = logging.getLogger("streamckpt")
 
-_PRETRAINED_MODEL = ("transformers", "PreTrainedModel")
 # The keys that PEFT's files have for a prompt encoder's weights.
 _PROMPT_KEYS = {
     f"{PROMPT_ENCODER}embedding.weight": "prompt_embeddings",
     f"{PROMPT_ENCODER}prefix_task_cols": "prefix_task_cols",
     f"{PROMPT_ENCODER}prefix_task_rows": "prefix_task_rows",
 }
-_PEFT_PREFIX = "base_model.model."  # In an adapter's file, it comes before each of the base model's keys.
 # The fields of an adapter's config that scale its output.
 _SCALE_FIELDS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 # The fields of a config that users change freely, and that add or remove no weight.
@@ -54,7 +53,7 @@ def fit_imported_keys(view: ModuleView, saved: Module, live_keys: set[str], save
     if saved.adapter_config:
         return _fit_adapter(view, saved, live_keys, saved_keys)
     for model in (module for module, _, path in view.tree.nodes if not path):  # The model, and its wrappers.
-        if is_a(model, *_PRETRAINED_MODEL) and transformers_loading.is_available(model):
+        if is_a(model, *PRETRAINED_MODEL) and transformers_loading.is_available(model):
             # transformers looks a submodule's conversions up by its name and its class.
             return _fit_model(registry.without_wrappers(view.tree, model), saved, live_keys, saved_keys)
         if is_a(model, "diffusers", "ModelMixin"):
@@ -102,15 +101,15 @@ def _warn_of_another_scale(live_config: str, saved_config: str) -> None:
 
 def _old_adapter_keys(view: ModuleView, *, missing: set[str], left_over: set[str]) -> dict[str, str]:
     """For each missing key of an adapter's file, the left-over one that has the base model's earlier names."""
-    model = next((module for module, _, _ in view.tree.nodes if is_a(module, *_PRETRAINED_MODEL)), None)
+    model = next((module for module, _, _ in view.tree.nodes if is_a(module, *PRETRAINED_MODEL)), None)
     if not missing or not left_over or model is None or not transformers_loading.is_available(model):
         return {}
     routes = transformers_loading.route_keys(
         registry.without_wrappers(view.tree, model),
-        {key.removeprefix(_PEFT_PREFIX) for key in missing},
-        {key.removeprefix(_PEFT_PREFIX) for key in left_over},
+        {key.removeprefix(PEFT_PREFIX) for key in missing},
+        {key.removeprefix(PEFT_PREFIX) for key in left_over},
     )
-    renamed = {_PEFT_PREFIX + route.key: _PEFT_PREFIX + old for old, route in routes.items() if route.converter is None}
+    renamed = {PEFT_PREFIX + route.key: PEFT_PREFIX + old for old, route in routes.items() if route.converter is None}
     return {key: old for key, old in renamed.items() if key in missing}
 
 

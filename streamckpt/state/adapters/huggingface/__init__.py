@@ -17,7 +17,7 @@ from streamckpt.state.adapters.module import PretrainedConfigs, Shapes, Unwrappe
 from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.compat.huggingface_private import has_own_adapters
 
-_PRETRAINED_MODEL = ("transformers", "PreTrainedModel")
+PRETRAINED_MODEL = ("transformers", "PreTrainedModel")
 _PEFT_MODEL = ("peft", "PeftModel")
 
 
@@ -33,7 +33,7 @@ class HuggingFaceAdapter(Adapter):
     """Describes a transformers model by its configs and the layout of its files, and a PEFT model by its adapters."""
 
     name = "Hugging Face"
-    described = frozenset({_PRETRAINED_MODEL, _PEFT_MODEL})
+    described = frozenset({PRETRAINED_MODEL, _PEFT_MODEL})
 
     def __init__(self) -> None:
         # Describing a large mixture of experts takes a second, so it is done again only if the model has changed.
@@ -41,7 +41,7 @@ class HuggingFaceAdapter(Adapter):
 
     def settings(self, module: nn.Module) -> str:
         parts = []
-        if is_a(module, *_PRETRAINED_MODEL):
+        if is_a(module, *PRETRAINED_MODEL):
             parts.append(pretrained_model.settings(module))
         if _has_adapters(module):
             parts.append(peft_model.settings(module))
@@ -61,14 +61,14 @@ class HuggingFaceAdapter(Adapter):
 
 
 def _has_adapters(model: Any) -> bool:
-    if is_a(model, *_PRETRAINED_MODEL):
+    if is_a(model, *PRETRAINED_MODEL):
         return has_own_adapters(model)
     return is_a(model, *_PEFT_MODEL)
 
 
 def _describe(model: Any, shapes: Shapes, unlisted: dict[str, torch.Tensor]) -> PretrainedConfigs:
     """`model` has no wrappers in it. What cannot be described is no reason to go without a checkpoint."""
-    is_peft_model = not is_a(model, *_PRETRAINED_MODEL)
+    is_peft_model = not is_a(model, *PRETRAINED_MODEL)
     configs = PretrainedConfigs()
     try:
         if not is_peft_model:

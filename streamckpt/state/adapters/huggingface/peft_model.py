@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamckpt.format.pretrained import PROMPT_ENCODER, KeyPairs, PeftAdapter
+from streamckpt.format.pretrained import PEFT_PREFIX, PROMPT_ENCODER, KeyPairs, PeftAdapter
 from streamckpt.state.adapters.huggingface.hub_layout import find_hub_layout
 from streamckpt.state.adapters.huggingface.probing import Disguised, attempt
 from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
@@ -20,7 +20,6 @@ from streamckpt.state.compat import huggingface_private
 
 Tensors = dict[str, torch.Tensor]
 
-_PEFT_PREFIX = "base_model.model."  # What a PeftModel puts before the keys of the model in it.
 _SHIRA_INDICES = "shira_indices"
 _INITIALIZATIONS_OF_THE_ADAPTER_ALONE = (True, False, "gaussian", "eva", "orthogonal")  # Unlike PiSSA, say.
 
@@ -52,7 +51,7 @@ def describe(
         if is_peft_model:
             config |= _fields_set_on_saving(model, model.peft_config[name])
         else:
-            file_keys = tuple((key, _PEFT_PREFIX + file_key) for key, file_key in file_keys)
+            file_keys = tuple((key, PEFT_PREFIX + file_key) for key, file_key in file_keys)
         adapters.append(PeftAdapter(name, json.dumps(config, default=_as_json, sort_keys=True), file_keys))
 
     configs = configs._replace(
@@ -89,7 +88,7 @@ def _is_base_as_before(model: Any, config: Any) -> bool:
 
 def _with_base(model: Any, shapes: Shapes, configs: PretrainedConfigs, *, is_peft_model: bool) -> PretrainedConfigs:
     """Returns `configs` with the keys that the base model has without the adapters, and the layout of its files."""
-    prefix = _PEFT_PREFIX if is_peft_model else ""
+    prefix = PEFT_PREFIX if is_peft_model else ""
     base = model.get_base_model() if is_peft_model else model
     # PEFT only passes the values on, so each can be its own key.
     state_dict = {key.removeprefix(prefix): key for key in shapes if key.startswith(prefix)}

@@ -11,13 +11,11 @@ from typing import Any
 
 import torch
 
-from streamckpt.format.pretrained import KeyPairs
+from streamckpt.format.pretrained import MAX_CODE_BYTES, KeyPairs
 from streamckpt.state.adapters.huggingface.probing import attempt
 from streamckpt.state.adapters.module import PretrainedConfigs, Shapes
 from streamckpt.state.compat import huggingface_private
 from streamckpt.state.tensors.bits import DTYPE_NAMES
-
-_MAX_CODE_BYTES = 8 << 20  # The code is in every checkpoint's meta.json.
 
 
 def settings(model: Any) -> object:
@@ -83,6 +81,6 @@ def _collect_code(model: Any, config: dict[str, Any]) -> KeyPairs:
         for instance in defined:
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(instance, folder, config=config)
         paths = sorted(Path(folder).iterdir())
-        if sum(path.stat().st_size for path in paths) > _MAX_CODE_BYTES:
+        if sum(path.stat().st_size for path in paths) > MAX_CODE_BYTES:
             return ()
         return tuple((path.name, path.read_bytes().decode()) for path in paths)
