@@ -28,7 +28,7 @@ from streamckpt.job.recovery.inheritance import Inheritance
 from streamckpt.job.slots import SLOTS_FOR_SNAPSHOTS, SLOTS_WITH_UPLOAD, Slots
 from streamckpt.job.snapshot import Snapshot, ThreadBudget
 from streamckpt.sidecar.client import SharedSlot
-from streamckpt.state.adapters.registry import with_engine_parts
+from streamckpt.state.adapters.registry import with_chunks_joined, with_engine_parts
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.index import StateIndex
@@ -101,7 +101,7 @@ class Snapshotter:
 
     def capture(self, state: Mapping[Any, Any], read_position: ReadPosition) -> CapturedState:
         """Describes the live state. No tensor is copied yet."""
-        captured = self._recapturer.capture(with_engine_parts(state), read_position())
+        captured = self._recapturer.capture(with_chunks_joined(with_engine_parts(state)), read_position())
         return with_checksums(captured) if self._ranks.size > 1 else captured
 
     def needs_new_plan(self, captured: CapturedState) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,6 +69,10 @@ class Adapter:
         """The tensors that an export of a `described` module needs beside its state dict. They are not restored."""
         return {}
 
+    def are_chunks(self, items: Sequence[Any]) -> bool:
+        """Whether a list at the top level of the state is one model's chunks on this rank. It is saved as `Parts`."""
+        return False
+
     # Optimizers and schedulers
 
     def unwrap(self, value: Any) -> Any:
@@ -81,6 +86,22 @@ class Adapter:
     def local_optimizer(self, value: Any) -> Any | None:
         """The optimizer that does the work on this rank, if `value` shares that work among ranks. Else None."""
         return None
+
+    def before_load(self, value: Any) -> None:
+        """Readies an object for its `load_state_dict`, if that works only on a new one. It gets no module."""
+
+    # Random state
+
+    def random_states(self) -> dict[str, Any]:
+        """The states of the framework's own global generators, as plain values by name. They are saved unasked."""
+        return {}
+
+    def set_random_states(self, states: dict[str, Any]) -> None:
+        """Sets those generators to what `random_states` gave."""
+
+    def parallel_sizes(self) -> dict[str, int]:
+        """Into how many parts the framework cuts the model in each way, if it seeds each rank by its part."""
+        return {}
 
     # Engines
 

@@ -38,6 +38,7 @@ class ParameterMember(NamedTuple):
         span: Where those elements lie in the tensor, if that is a flat one that holds several parameters.
         declared_ranks: How many ranks the layout accounts for, as in `PlacedTensor`.
         steps_when_empty: Whether a rank that has none of its elements still keeps optimizer state for it.
+        padding_per_rank: As in `PlacedTensor`.
     """
 
     path: EntryPath
@@ -46,6 +47,7 @@ class ParameterMember(NamedTuple):
     span: slice | None = None
     declared_ranks: int = EVERYWHERE
     steps_when_empty: bool = True
+    padding_per_rank: int = 0
 
 
 class PretrainedConfigs(NamedTuple):
@@ -180,6 +182,19 @@ class ModuleView:
         if not is_load_idle(self.module, state_dict):
             self.module.load_state_dict(state_dict)
 
+    def items_to_save(self) -> Mapping[EntryPath, Any]:
+        """`items` as a save takes them. A rank may have elements that a restore must fill, but that are out of date."""
+        return self.items
+
+    def before_restore(self) -> None:
+        """Waits for whatever of the framework's may still write to the items. It must change no value itself."""
+
+    def after_restore(self, restored: Container[EntryPath], is_restored: Callable[[torch.Tensor], bool]) -> None:
+        """Brings up to date what the framework derives from the items, once they are loaded.
+
+        `restored` has the paths of those, and `is_restored` tells whether the restore has filled some other tensor.
+        """
+
     # What a subclass calls
 
     def place(self, path: EntryPath, placed: PlacedTensor, parameter: torch.Tensor) -> None:
@@ -306,7 +321,7 @@ class ModuleView:
             for name, parameter in torch_private.own_parameters(module).items():
                 if parameter is None:
                     continue
-                member = ParameterMember((*path, encode_key(name)), parameter.requires_grad)
+                member = ParameterMember(self.tree.path_of_item(path, name), parameter.requires_grad)
                 self.parameters.append((parameter, member))
                 # An optimizer holds the local shards of a ShardedTensor in its place.
                 if type(parameter) not in ORDINARY_TYPES and torch_private.is_sharded_tensor(parameter):

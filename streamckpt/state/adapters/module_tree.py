@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -54,6 +55,25 @@ class ModuleTree:
         for example in self.examples:
             self.class_names |= ancestry(example)
         self._paths_by_prefix = {prefix: path for _, prefix, path in self.nodes}
+        self._item_paths: Mapping[EntryPath, EntryPath] = {}
+
+    def renamed(
+        self, rename: Callable[[EntryPath], EntryPath], item_paths: Mapping[EntryPath, EntryPath]
+    ) -> ModuleTree:
+        """The same tree under other names, for a model that is one rank's part of a larger one.
+
+        `rename` gives each submodule its new path. `item_paths` then moves single items of the state dict.
+        """
+        tree = copy.copy(self)
+        tree.nodes = [(module, prefix, rename(path)) for module, prefix, path in self.nodes]
+        tree._paths_by_prefix = {prefix: path for _, prefix, path in tree.nodes}
+        tree._item_paths = item_paths
+        return tree
+
+    def path_of_item(self, module_path: EntryPath, name: str) -> EntryPath:
+        """The path of a submodule's own parameter or buffer."""
+        path = (*module_path, encode_key(name))
+        return self._item_paths.get(path, path) if self._item_paths else path
 
     def path_of_key(self, key: str) -> EntryPath:
         """The path, without wrappers, of a key of the root's `state_dict()`.
@@ -64,7 +84,7 @@ class ModuleTree:
         parent, dot, last = key.rpartition(".")
         path = self._paths_by_prefix.get(parent + dot)
         if path is not None and last and last not in self._reserved_names:  # The usual key, of a submodule's own item.
-            return (*path, encode_key(last))
+            return self.path_of_item(path, last)
 
         end = len(key)
         while True:

@@ -43,6 +43,9 @@ class OptimizerParameter(NamedTuple):
         group: The index of its parameter group.
         name: Its name, if it was given to the optimizer with one.
         local: Whether this rank keeps its state.
+        stands_for: The model's parameter, if the tensor is a copy or a view that is stepped in its place.
+        elements: Which of that parameter's local elements it has, as (start, stop), if it is a flat part of them.
+        is_master: Whether it is a copy in full precision. That is stored below the optimizer, under `params`.
     """
 
     tensor: torch.Tensor
@@ -50,6 +53,14 @@ class OptimizerParameter(NamedTuple):
     group: int
     name: str | None = None
     local: bool = True
+    stands_for: torch.Tensor | None = None
+    elements: tuple[int, int] | None = None
+    is_master: bool = False
+
+    @property
+    def model_tensor(self) -> torch.Tensor:
+        """The tensor by which a module may know it."""
+        return self.tensor if self.stands_for is None else self.stands_for
 
 
 class OptimizerView(abc.ABC):

@@ -28,6 +28,7 @@ from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView, view_of_state_dict
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import ancestry, is_any_of
+from streamckpt.state.values.containers import Parts
 
 ADAPTERS: list[Adapter] = [
     torch_wrappers.TorchAdapter(),
@@ -188,6 +189,12 @@ def local_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def before_load(value: Any) -> None:
+    """Readies an object that is no module for its `load_state_dict`."""
+    for adapter in ADAPTERS:
+        adapter.before_load(value)
+
+
 def is_unresumable_loader(loader: object) -> bool:
     """Whether this is a loader whose `state_dict()` cannot be trusted to bring back its position."""
     return any(is_any_of(loader, adapter.unresumable_loaders) for adapter in ADAPTERS)
@@ -197,6 +204,54 @@ def _unwrap(value: Any) -> Any:
     for adapter in ADAPTERS:
         value = adapter.unwrap(value)
     return value
+
+
+# Random state
+
+PARALLEL_SIZES = "parallel_sizes"  # This lies among the random states, and says for which layout they are meant.
+
+
+def random_states() -> dict[str, Any]:
+    """What the frameworks add to the global random states. Each one's generators are under its name."""
+    states: dict[str, Any] = {adapter.name: adapter.random_states() for adapter in ADAPTERS}
+    states[PARALLEL_SIZES] = parallel_sizes()
+    return {name: state for name, state in states.items() if state}
+
+
+def set_random_states(states: Mapping[str, Any]) -> None:
+    for adapter in ADAPTERS:
+        if adapter.name in states:
+            adapter.set_random_states(states[adapter.name])
+
+
+def is_framework_random_state(name: str) -> bool:
+    return any(adapter.name == name for adapter in ADAPTERS)
+
+
+def parallel_sizes() -> dict[str, int]:
+    return {kind: size for adapter in ADAPTERS for kind, size in adapter.parallel_sizes().items()}
+
+
+# Lists of chunks
+
+
+class _WithParts(ChainMap[Any, Any]):
+    """A state in which some lists read as `Parts`. What is written goes to the state itself."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.maps[-1][key] = value
+
+
+def with_chunks_joined(state: Mapping[Any, Any], but_for: Container[Any] = ()) -> Mapping[Any, Any]:
+    """The state with each list of one model's chunks as `Parts`, unless its key is in `but_for`."""
+    joined = {}
+    for key, value in state.items():
+        is_list = type(value) in (list, tuple) and key not in but_for
+        if is_list and any(adapter.are_chunks(value) for adapter in ADAPTERS):
+            joined[key] = Parts(value)
+    if not joined:
+        return state
+    return _WithParts(joined, state)  # type: ignore[arg-type]
 
 
 # Engines

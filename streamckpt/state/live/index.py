@@ -258,10 +258,12 @@ class StateIndex:
         position = 0
         for view in views:
             tensors = [
-                OptimizedTensor(parameter, id(parameter.tensor) in self.members, []) for parameter in view.params
+                OptimizedTensor(parameter, id(parameter.model_tensor) in self.members, []) for parameter in view.params
             ]
             if view.is_flat and not all(tensor.named for tensor in tensors):
-                raise UnsupportedValueError("it holds flat partitions, so its engine must be in the state too")
+                raise UnsupportedValueError(
+                    "it holds flat partitions, so its model or its engine must be in the state too"
+                )
             for tensor, member in self._members_in_plain_order(tensors):
                 if member is None:
                     member = ParameterMember((encode_key(position),), trainable=True)
@@ -283,9 +285,13 @@ class StateIndex:
             if not tensor.named:
                 pairs.append((tensor, None))
                 continue
-            for member in self.members[id(tensor.parameter.tensor)]:
+            parameter = tensor.parameter
+            for member in self.members[id(parameter.model_tensor)]:
+                if parameter.elements is not None:
+                    layout = member.layout or Layout(parameter.model_tensor.shape)
+                    member = member._replace(layout=layout.flat(*parameter.elements))
                 pairs.append((tensor, member))
-                if member.span is not None:
+                if member.span is not None or parameter.stands_for is not None:
                     has_flat_tensors = True
         if not has_flat_tensors:
             return pairs

@@ -52,6 +52,7 @@ class _ModuleBinder:
 
     def bind(self, node: SavedNode) -> Builder | None:
         view = self._view
+        view.before_restore()
         self._ledger.touched.extend(view.submodules)
         keys = {name: key_name(name) for name in view.items}
         saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
@@ -113,6 +114,7 @@ class _ModuleBinder:
             self._load_by_own_code(restored)
         else:
             self._view.load(restored)
+        self._view.after_restore(restored, self._binding.targets.has_written)
 
     def _load_by_own_code(self, restored: dict[EntryPath, Any]) -> None:
         """Such code may reset the live tensors first, so it gets copies. What it does to unrestored ones is undone."""

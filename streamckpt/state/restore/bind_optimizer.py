@@ -19,6 +19,7 @@ from streamckpt.state.restore.binding import IN_STATE_DICT, BindContext, BindEnt
 from streamckpt.state.restore.saved_optimizer import SavedSlot, split_by_settings
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import SlotFinder
+from streamckpt.state.tensors.padding import differs_in_padding
 from streamckpt.state.tensors.shards import outer_shards
 from streamckpt.state.values.containers import ABSENT
 from streamckpt.state.values.value_types import VALUE_CODEC
@@ -105,7 +106,7 @@ class _OptimizerBinder:
             if not pairs:
                 continue
             slots_by_group[parameter.group] += [pair.saved for pair in pairs]
-            self._bind_stored_parameter(tensor, pairs[0].saved)
+            self._bind_stored_parameter(tensor, pairs[0])
             if parameter.local and not torch.nn.parameter.is_lazy(parameter.tensor):
                 live_state = view.state.get(parameter.key)
                 builder = bind_parameter_state(self._binding, self._bind_entry, parameter.tensor, pairs, live_state)
@@ -166,7 +167,8 @@ class _OptimizerBinder:
             self._ledger.take(saved.node)
             is_lazy = torch.nn.parameter.is_lazy(tensor.parameter.tensor)
             shape = None if is_lazy else outer_shards(member_part(member, tensor.parameter.tensor)).shape
-            if saved.slot.described and shape != saved.slot.shape and self._binding.options.selects(saved.node.path):
+            fits = shape == saved.slot.shape or differs_in_padding(member.padding_per_rank, shape, saved.slot.shape)
+            if saved.slot.described and not fits and self._binding.options.selects(saved.node.path):
                 self._ledger.take_subtree(saved.node)
                 parameter = "a lazy parameter" if is_lazy else f"a parameter of shape {shape}"
                 text = f"belongs to {parameter}, but {saved.slot.shape} was saved."
@@ -175,12 +177,14 @@ class _OptimizerBinder:
                 pairs.append(PairedMember(member, saved))
         return pairs
 
-    def _bind_stored_parameter(self, tensor: OptimizedTensor, saved: SavedSlot) -> None:
-        """Binds the parameter itself, if it belonged to no module in the state and was stored with the optimizer."""
-        node = self._node.find((PARAMS, *saved.name))
+    def _bind_stored_parameter(self, tensor: OptimizedTensor, pair: PairedMember) -> None:
+        """Binds the tensor itself, if it was stored with the optimizer: a master copy, or one that no module had."""
+        node = self._node.find((PARAMS, *pair.saved.name))
         if node is None:
             return
-        if tensor.named:
+        if tensor.parameter.is_master:
+            self._bind_entry(node.path, node, member_part(pair.member, tensor.parameter.tensor), BindContext())
+        elif tensor.named:
             self._ledger.take(node)  # A module holds it now, and restores it.
         else:
             self._bind_entry(node.path, node, tensor.parameter.tensor, BindContext())

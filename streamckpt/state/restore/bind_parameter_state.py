@@ -20,6 +20,7 @@ from streamckpt.state.restore.saved_optimizer import SavedSlot
 from streamckpt.state.restore.targets import ReadyValue
 from streamckpt.state.tensors.bits import DTYPES
 from streamckpt.state.tensors.shards import is_dense, is_dtensor, unplaced
+from streamckpt.state.tensors.subclasses import local_tensor_of
 from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD
 from streamckpt.state.values.value_types import VALUE_CODEC
 
@@ -56,7 +57,8 @@ def bind_parameter_state(
             binding.ledger.take_subtree(pair.saved.node)
         binding.ledger.refuse_resizing(path)
         return None
-    if not parameter.numel() and (not pairs[0].member.steps_when_empty or _has_only_others_state(binding, first)):
+    is_never_stepped = not pairs[0].member.steps_when_empty and not local_tensor_of(parameter).numel()
+    if is_never_stepped or (not parameter.numel() and _has_only_others_state(binding, first)):
         binding.ledger.take_subtree(first.node)
         return lambda: None
     keys = first.state_keys()

@@ -12,6 +12,7 @@ from streamckpt.base.errors import CheckpointError, UsageError
 from streamckpt.format.entries import Container, Module, Optimizer, Value
 from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
+from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.adapters.stand_in import StandIn
@@ -213,6 +214,7 @@ class Binder:
 
         def load() -> None:
             given = build_state_dict()
+            registry.before_load(live)
             load_given = functools.partial(load_exactly, live, given, self._keeper)
             if self._binding.offers.is_trial:
                 self._binding.offers.try_on_object(path, live, state_dict, given, load_given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable
 
 from streamckpt.base.errors import StateMismatchError, warn
@@ -9,6 +10,8 @@ from streamckpt.base.text import list_some
 from streamckpt.format.names import DATA_POSITION_KEY, RANDOM_STATE_KEY, EntryPath, Patterns, dotted, show_path
 from streamckpt.state.restore.findings import Findings, Mismatch, OtherMismatch, TieMismatch
 from streamckpt.state.restore.saved_tree import SavedTree
+
+log = logging.getLogger("streamckpt")
 
 _MOST_PREFIXES_TRIED = 64  # For a suggested rename. Each try is a pass over the saved names.
 
@@ -18,6 +21,7 @@ _WARNINGS = {
     "from_lowest_rank": "These differed between the ranks that saved them, and the lowest rank's copy was taken",
     "borrowed": "Some ranks saved none of these, and took another rank's",
     "random_not_restored": "The world size has changed, so this random state was left as it is",
+    "random_of_other_layout": "The ranks divide the model in another way, so this random state was left as it is",
     "unseeded": "The checkpoint has the random state of fewer devices than the model uses, so none was set for",
     "in_plain_form": (
         "Neither the live state nor torch.serialization.add_safe_globals has the classes of these, so they came back "
@@ -72,6 +76,9 @@ def warn_about(findings: Findings, unused_excludes: Collection[str] = ()) -> Non
         paths = getattr(findings, field)
         if paths:
             warn(f"{text}: {list_names(paths)}.")
+    if findings.padding_dropped:
+        names = list_names(findings.padding_dropped)
+        log.warning("these were saved with more rows, and the last were dropped as padding: %s", names)
     if unused_excludes:
         warn(f"These patterns in exclude match no entry: {list_some(sorted(unused_excludes))}.")
 

@@ -54,6 +54,8 @@ class Findings(Struct):
     skipped: list[EntryPath] = []  # Unresizable, and left as they are because of `on_resize="skip"`.
     from_lowest_rank: list[EntryPath] = []  # Different on each saving rank, so the lowest rank's copy is taken.
     random_not_restored: list[EntryPath] = []  # Random state that is not restored, since the world size has changed.
+    random_of_other_layout: list[EntryPath] = []  # The same, since a framework has given the ranks other roles.
+    padding_dropped: list[EntryPath] = []  # Saved with more rows, which are taken for padding. This is only logged.
     unseeded: list[EntryPath] = []  # The devices whose generators were not saved.
     borrowed: list[EntryPath] = []  # Taken from another rank of the same world, since this one saved none.
     omitted: list[EntryPath] = []  # Frozen parameters that `trainable_only` left out.

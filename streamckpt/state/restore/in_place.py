@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from streamckpt.base.collector import garbage_collector_paused
+from streamckpt.format.entries import Container
 from streamckpt.format.names import RANDOM_STATE_KEY
-from streamckpt.state.adapters.registry import with_engine_parts
+from streamckpt.state.adapters import registry
 from streamckpt.state.collective.ranks import Ranks
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import changing
@@ -27,6 +28,7 @@ from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.restore.targets import Targets
 from streamckpt.state.snapshot import staging
 from streamckpt.state.values import randomness
+from streamckpt.state.values.containers import SEQUENCE_NAMES
 from streamckpt.state.values.known_classes import KnownClasses
 
 
@@ -68,7 +70,8 @@ class InPlaceRestore:
 
         root = self.saved.root
         # Of the objects inside a framework's engine, a resume asks for all, and a load only for those that were saved.
-        state = with_engine_parts(state, None if resuming else root.children)
+        state = registry.with_engine_parts(state, None if resuming else root.children)
+        state = registry.with_chunks_joined(state, but_for=self._saved_lists())
         self.index = StateIndex(state, options.layouts, root.path_of_key)
         self.targets.templates.add(self.index.all_parameters())
         change = find_layout_change(self.saved, self.index)
@@ -87,16 +90,32 @@ class InPlaceRestore:
         self.targets.allocate(self.index.all_parameters())
         self._note_side_effects()
 
+    def _saved_lists(self) -> set[str]:
+        """The names at the top level that were saved as lists or tuples."""
+        entries = {key: self.saved.first_entry(node) for key, node in self.saved.root.children.items()}
+        return {key for key, entry in entries.items() if isinstance(entry, Container) and entry.type in SEQUENCE_NAMES}
+
     def _bind_random_state(self) -> None:
         saved = self.saved
         top = saved.root.children.get(RANDOM_STATE_KEY)
+        has_other_sizes = self._has_other_parallel_sizes()
         for node in [] if top is None else top.walk():
             copy = saved.choose_copy(node)
             # On the same world size, a rank that saved none used no such device.
             if copy is None or (saved.rank is not None and not copy.is_own):
                 continue
-            if self.ledger.admit(node.path, copy):
-                self._random_states[node.path[-1]] = saved.source.value(copy)
+            name = node.path[-1]
+            is_about_its_rank = registry.is_framework_random_state(name) or saved.source.holders_differ(copy.number)
+            if has_other_sizes and is_about_its_rank and not copy.differs:  # If it `differs`, the ledger sees to it.
+                self.ledger.findings.random_of_other_layout.append(node.path)
+            elif self.ledger.admit(node.path, copy):
+                self._random_states[name] = saved.source.value(copy)
+
+    def _has_other_parallel_sizes(self) -> bool:
+        """Whether a framework cuts the model in another way, so that other ranks must now draw alike, or unlike."""
+        node = self.saved.root.find((RANDOM_STATE_KEY, registry.PARALLEL_SIZES))
+        copy = None if node is None else self.saved.choose_copy(node)
+        return copy is not None and self.saved.source.value(copy) != registry.parallel_sizes()
 
     def _note_side_effects(self) -> None:
         """Notes the model's devices that get no random state, and the excluded tensors that change all the same."""
@@ -132,3 +151,4 @@ class InPlaceRestore:
         with randomness.preserved(), self.targets.guarding_lent_tensors():
             self._load_objects()
         randomness.set_global(self._random_states, self.targets.devices)
+        registry.set_random_states(self._random_states)

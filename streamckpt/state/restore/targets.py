@@ -28,11 +28,12 @@ from streamckpt.state.snapshot.recorder import REPLICATED_FROM
 from streamckpt.state.tensors.annotated import annotated_like, is_annotated
 from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
 from streamckpt.state.tensors.layout import Layout
+from streamckpt.state.tensors.padding import differs_in_padding, without_new_padding
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.sampling import fingerprint
 from streamckpt.state.tensors.self_overlap import cannot_hold_error, may_overlap_itself
-from streamckpt.state.tensors.shards import LocalShards, is_dtensor, local_shards, unplaced
-from streamckpt.state.tensors.subclasses import forget_derived_values
+from streamckpt.state.tensors.shards import LocalShards, PlacedTensor, is_dtensor, local_shards, unplaced
+from streamckpt.state.tensors.subclasses import forget_derived_values, local_tensor_of
 
 # Gives the dtype for a saved tensor that has no live counterpart.
 NewDtype = Callable[[Tensor], str]
@@ -110,6 +111,7 @@ class Targets:
         self._writer = DestinationWriter()
         self._filled: dict[Hashable, _Filled] = {}  # By the tensor's identity, so that a tied one is filled once.
         self._filled_live: list[_Filled] = []  # Those of the live state. A tied one comes under each of its names.
+        self._new_padding: list[torch.Tensor] = []  # Views of the live rows beyond the saved ones. They get zeros.
         self._arguments: list[_Argument] = []
         self._lent: list[_Argument] = []  # Those whose live tensor is filled, and then passed to `load_state_dict`.
 
@@ -121,8 +123,14 @@ class Targets:
     def restore_into(self, path: EntryPath, copy: SavedCopy, live: Any, layout: Layout | None) -> Callable[[], Any]:
         """Plans to fill `live` in place, since other objects may refer to it. Returns what gives the restored value."""
         shards = local_shards(live, layout)
+        identity = shards.identity()
+        if isinstance(live, PlacedTensor) and differs_in_padding(
+            live.padding_per_rank, shards.shape, copy.tensor.shape
+        ):
+            self._check_dropped_rows(path, copy, live)
+            shards, padding = without_new_padding(shards, copy.tensor.shape)
+            self._new_padding += padding
         if self._check_fit(path, copy.tensor, shards):
-            identity = shards.identity()
             earlier = self._filled.get(identity)
             if earlier is None or self._hold_the_same(earlier.copy, copy):
                 self._filled_live.append(self._plan_reads(path, copy, shards, identity, live))
@@ -131,6 +139,20 @@ class Targets:
         if _can_fill_directly(live):
             return ReadyValue(live)
         return functools.partial(_copy_back, path, shards.local, live)
+
+    def _check_dropped_rows(self, path: EntryPath, copy: SavedCopy, live: PlacedTensor) -> None:
+        """Refuses to drop more of a parameter's rows than can have been padding. Its optimizer state follows it."""
+        entry = copy.tensor
+        saved_rows = entry.shape[0]
+        rows = live.layout.full_shape[0]
+        if rows > saved_rows or not isinstance(live.tensor, torch.nn.Parameter):
+            return
+        writers = {shard.rank for shard in self._source.catalog.shards(entry, copy.holder)}
+        if saved_rows - rows < live.padding_per_rank * len(writers):
+            self._ledger.findings.padding_dropped.append(path)
+            return
+        text = f"has {rows} rows, but {saved_rows} were saved, and so many more are no padding. Give it {saved_rows}"
+        self._ledger.mismatch(path, f"{text} or more.")
 
     def _hold_the_same(self, first: SavedCopy, second: SavedCopy) -> bool:
         # DCP and pipeline stages save a tied weight under each of its names, so it may take reading both to tell.
@@ -279,9 +301,20 @@ class Targets:
         """Whether the plan writes to this tensor, under any of its names."""
         return shards.identity() in self._filled
 
+    def has_written(self, tensor: Any) -> bool:
+        """Whether `fill` has written to this tensor's storage, with whatever layout."""
+        return id(local_tensor_of(tensor).untyped_storage()) in self._written_storages
+
+    @functools.cached_property
+    def _written_storages(self) -> set[int]:
+        return {id(filled.local.untyped_storage()) for filled in self._filled.values()}
+
     def fill(self) -> None:
         """Carries the plan out. The source must have prepared its requests."""
         self._writer.fill_from(self._source)
+        with torch.inference_mode():
+            for view in self._new_padding:
+                view.zero_()
         # Autograd and caches cannot see a write that went through NumPy.
         torch.autograd.graph.increment_version([filled.local for filled in self._filled.values()])
         for filled in self._filled.values():

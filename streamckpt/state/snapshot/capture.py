@@ -17,6 +17,7 @@ from streamckpt.format.entries import Container, Module, Omitted
 from streamckpt.format.names import ATTACHED_KEY, RANDOM_STATE_KEY, UNLISTED_KEY, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.format.values import MAX_DEPTH
+from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import Describer, ModuleView, PretrainedConfigs
 from streamckpt.state.adapters.optimizer import (
     OTHER_STATE,
@@ -145,8 +146,8 @@ class StateWalker:
         return tuple(keys)
 
     def record_globals(self, devices: Sequence[torch.device], position: DataPosition | None) -> None:
-        """Records the random states of the host and of `devices`, and the position in the data."""
-        for name, random_state in randomness.get_global(devices).items():
+        """Records the random states of the host, of `devices` and of any framework, and the position in the data."""
+        for name, random_state in (randomness.get_global(devices) | registry.random_states()).items():
             self.recorder.add_value((RANDOM_STATE_KEY, name), random_state, CaptureContext(role="random"))
         if position is not None:
             record_position(self.recorder, position)
@@ -269,7 +270,7 @@ class StateWalker:
         for view in views:
             refuse_half_restored(path, view.submodules)
             replaced = view.module.replaced_keys() if isinstance(view.module, StandIn) else ()
-            for name, value in view.items.items():
+            for name, value in view.items_to_save().items():
                 if name in seen:
                     if seen[name] is value:
                         continue

@@ -87,9 +87,10 @@ class OptimizerWalker:
         state_context = self._context._replace(replicated=True, deferred=defers_state)
 
         for parameter, is_named, members in tensors:
-            if not is_named and self._stores_unnamed_parameters:
-                first_member, _ = members[0]  # An unnamed tensor has only this member.
-                self._walker.visit((*self._path, PARAMS, *first_member.path), parameter.tensor, parameter_context)
+            if parameter.is_master or (not is_named and self._stores_unnamed_parameters):
+                first_member, _ = members[0]  # Such a tensor has only this member.
+                stored = member_part(first_member, parameter.tensor)
+                self._walker.visit((*self._path, PARAMS, *first_member.path), stored, parameter_context)
             if not parameter.local:  # Another rank keeps its state.
                 continue
             for member, position in members:

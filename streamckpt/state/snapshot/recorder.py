@@ -22,7 +22,7 @@ from streamckpt.state.compat import torch_private
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.snapshot.device_scalars import DeviceScalar
 from streamckpt.state.tensors.bits import ORDINARY_TYPES
-from streamckpt.state.tensors.shards import LocalShards, local_shards
+from streamckpt.state.tensors.shards import LocalShards, local_shards, unplaced
 from streamckpt.state.values.value_types import VALUE_CODEC
 
 # An unsharded tensor of at least this many bytes is stored once, as long as it is equal on all ranks.
@@ -159,7 +159,7 @@ class EntryRecorder:
         if context.role and not context.is_nested and form != "numpy":
             form = "tensor"  # A module loads as its `state_dict()`, in which even parameters are plain tensors.
 
-        wrapper = value if type(value) not in ORDINARY_TYPES and _counts_its_own_changes(value) else None
+        wrapper = None if type(value) in ORDINARY_TYPES else _counter_of_changes(value)
         use = _TensorUse(len(self.entries), shards, context.deferred, wrapper)
         self._uses.setdefault(shards.identity(), []).append(use)
         self.entries.append(
@@ -250,8 +250,12 @@ def _scope_of(shards: LocalShards, context: CaptureContext, is_parameter: bool) 
     return "per_rank"
 
 
-def _counts_its_own_changes(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and torch_private.hides_values(value)
+def _counter_of_changes(value: Any) -> torch.Tensor | None:
+    """The subclass that `value` is or places, if that counts its changes itself."""
+    tensor = unplaced(value)
+    if type(tensor) in ORDINARY_TYPES or not isinstance(tensor, torch.Tensor):
+        return None
+    return tensor if torch_private.hides_values(tensor) else None
 
 
 def _form_of(value: Any) -> Literal["tensor", "requires_grad", "parameter", "numpy"]:

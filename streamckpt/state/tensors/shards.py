@@ -44,15 +44,18 @@ class PlacedTensor(NamedTuple):
     """A plain tensor, and which part of a full tensor it is.
 
     Attributes:
-        tensor: The local tensor.
+        tensor: The local tensor. If it is a DTensor, only its local part counts, and not its placements.
         layout: Which elements of the full tensor it holds.
         declared_ranks: How many ranks the layout accounts for. Among that many, equal boxes are known to be
             replicas. If more ranks hold the tensor, a save compares samples of them.
+        padding_per_rank: If the last rows of the full tensor are padding, as those of a vocabulary may be, how many
+            each rank that shards it may add. It then loads from a tensor with another number of rows.
     """
 
     tensor: torch.Tensor
     layout: Layout
     declared_ranks: int = EVERYWHERE
+    padding_per_rank: int = 0
 
 
 class LocalShards(Struct, frozen=True):
@@ -173,7 +176,8 @@ def local_shards(value: Any, layout: Layout | None = None) -> LocalShards:
         elif torch_private.is_sharded_tensor(value):
             return _shards_of_sharded_tensor(value)
         elif isinstance(value, PlacedTensor):
-            tensor, layout, declared_ranks = value
+            tensor, layout, declared_ranks, _ = value
+            tensor = local_tensor_of(tensor)
     local = checked_tensor(tensor)
     if layout is not None:
         return _shards_by_geometry(local, _geometry(layout), declared_ranks, value)
