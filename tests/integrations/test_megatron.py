@@ -1,140 +1,163 @@
-"""Real tensor-parallel layers of Megatron-Core on CPU ranks."""
+"""Jobs that train through Megatron-Core's own schedules and optimizers, and go on from a checkpoint."""
 
-import contextlib
+import os
+import signal
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
 
 import streamckpt
 from streamckpt import Checkpointer
-from tests.support.compare import assert_same, assert_same_items
-from tests.support.ranks import passes_on_ranks
+from tests.integrations.megatron_jobs import Setup, build, local_state, run_schedule, train
+from tests.support.compare import assert_same
+from tests.support.ranks import on_ranks, passes_on_ranks
+from tests.support.runs import steps
+
+DROPOUT = Setup(dropout=0.1)
+JOBS = {
+    "tensor and pipeline": (4, DROPOUT.but(tp=2, pp=2, first_stage_layers=1, dtype=torch.float32)),
+    "virtual stages": (4, DROPOUT.but(pp=2, chunks=2, distributed=True, overlap=True)),
+    "experts in fp16": (4, DROPOUT.but(pp=2, ep=2, experts="sequential", dtype=torch.float16, distributed=True)),
+    "grouped experts": (4, DROPOUT.but(ep=2, etp=2, experts="grouped", layers=2)),
+    "distributed fp32": (2, DROPOUT.but(dtype=torch.float32, distributed=True, overlap=True, layers=2)),
+    "torch's FSDP": (4, DROPOUT.but(tp=2, fsdp="torch", tied=False, layers=1)),
+    "Megatron-FSDP": (4, DROPOUT.but(tp=2, fsdp="optim_grads_params", distributed=True, layers=1)),
+}
 
 
-def configure(seed, tp=None, **parallel):
-    """Sets up Megatron's parallel state, by default with all ranks in one tensor-parallel group."""
-    tp = tp or dist.get_world_size()
-    # Megatron asks for the GPU in a few places that do not need one.
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda *_: None
-    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: contextlib.nullcontext()
-    parallel_state.initialize_model_parallel(tp, **parallel)
-    torch.manual_seed(seed)
-    return TransformerConfig(
-        num_layers=2,
-        hidden_size=16,
-        num_attention_heads=4,
-        ffn_hidden_size=24,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=True,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        init_method_std=0.3,
-        use_cpu_initialization=True,
-        tensor_model_parallel_size=tp,
-    )
+def _train_and_die(run, setup, options):
+    """Leaves on disk what an unbroken run of 4 steps ends with. Then it trains 3 steps of another, and is killed."""
+    state = build(setup, seed=0)
+    losses = train(state, range(4))
+    torch.save((losses, local_state(state)), f"{run}-unbroken-{dist.get_rank()}")
+
+    state = build(setup, seed=0)
+    with Checkpointer(run, state, **options) as ckpt:
+        for step in ckpt.steps(4):
+            if step == 3:
+                ckpt.wait()
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            train(state, [step])
 
 
-def build(kind, seed, tp=None):
-    config = configure(seed, tp)
-    if kind == "mlp":
-        model = MLP(
-            config,
-            MLPSubmodules(
-                linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
-            ),
-        )
-    else:
-        spec = get_gpt_layer_local_spec()
-        model = GPTModel(config, spec, 32, 8, parallel_output=False, share_embeddings_and_output_weights=True)
-    return {"model": model, "optim": torch.optim.AdamW(model.parameters(), lr=0.01)}
+def _resume(run, setup, options):
+    """Returns the step that it went on from."""
+    expected_losses, expected_state = torch.load(f"{run}-unbroken-{dist.get_rank()}")
+    state = build(setup, seed=1)
+    with Checkpointer(run, state, **options) as ckpt:
+        losses = train(state, ckpt.steps(4))
+    first_step = 4 - len(losses)
+    assert losses == expected_losses[first_step:]
+    assert_same(local_state(state), expected_state)
+    return first_step
 
 
-def forward(model, seed):
-    generator = torch.Generator().manual_seed(seed)
-    if isinstance(model, MLP):
-        return sum(model(torch.randn(3, 2, 16, generator=generator)))
-    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
-    return model(torch.randint(32, (2, 8), generator=generator), torch.arange(8).expand(2, 8), mask)
+@pytest.mark.parametrize("name", JOBS)
+def test_a_killed_job_resumes_and_equals_an_unbroken_one(run, name):
+    size, setup = JOBS[name]
+    assert on_ranks(size, _train_and_die, run, setup, {"every": 2}) == [-signal.SIGKILL] * size
+    assert passes_on_ranks(size, _resume, run, setup, {"every": 2}) == [2] * size
 
 
-def _job(url, kind, seed, total):
-    """Trains to step `total`. Returns an output, the weights and the first moments."""
-    state = build(kind, seed)
-
-    def train(steps):
-        for step in steps:
-            (forward(state["model"], step) - 1).square().mean().backward()
-            state["optim"].step()
-            state["optim"].zero_grad()
-
-    if url is None:
-        train(range(total))
-    else:
-        with Checkpointer(url, state) as ckpt:
-            train(ckpt.steps(total))
-    moments = [state["optim"].state[p]["exp_avg"] for p in state["model"].parameters()]
-    return forward(state["model"], 99).detach(), dict(state["model"].state_dict()), moments
+def test_it_resumes_from_a_snapshot(run, new_sidecar):
+    sidecar = new_sidecar().start("--rescue-after", "1h")
+    setup = DROPOUT.but(pp=2, chunks=2, distributed=True, overlap=True)
+    options = {"every": 100, "snapshot_every": 1, "daemon": sidecar.socket}
+    assert on_ranks(4, _train_and_die, run, setup, options) == [-signal.SIGKILL] * 4
+    assert steps(run) == []
+    assert set(passes_on_ranks(4, _resume, run, setup, options)) <= {2, 3}
 
 
-@pytest.mark.parametrize("kind", ["mlp", "gpt"])
-def test_a_resumed_run_equals_an_unbroken_one(run, kind):
-    passes_on_ranks(2, _job, run, kind, 0, 2)
-    assert_same(passes_on_ranks(2, _job, run, kind, 1, 4), passes_on_ranks(2, _job, None, kind, 0, 4))
+def _roll_back(run, setups):
+    for number, setup in enumerate(setups):
+        state = build(setup, seed=0)
+        train(state, range(2))
+        streamckpt.save(f"{run}-{number}", state)
+        expected = train(state, range(2, 4)), local_state(state)
+        streamckpt.load(f"{run}-{number}", dict(reversed(state.items())))
+        assert_same((train(state, range(2, 4)), local_state(state)), expected, str(setup))
 
 
-def _loads(run, kind, tp):
-    state = build(kind, 5, tp)
-    streamckpt.load(run, state)
-    streamckpt.save(f"{run}-{dist.get_world_size()}-{tp}", state)
-    return forward(state["model"], 99).detach(), dict(state["model"].state_dict())
+def test_a_job_that_has_gone_on_can_roll_back(run):
+    small = Setup(layers=1)
+    setups = [
+        small.but(dtype=torch.float16),
+        small.but(distributed=True, overlap=True),
+        small.but(fsdp="torch", tied=False),
+    ]
+    setups += [small.but(fsdp=kind, distributed=True) for kind in ("optim", "optim_grads", "optim_grads_params")]
+    passes_on_ranks(2, _roll_back, run, setups)
 
 
-@pytest.mark.parametrize("kind", ["mlp", "gpt"])
-def test_saved_at_tp_2_it_gives_the_same_outputs_at_1_and_4(run, tmp_path, kind):
-    expected = passes_on_ranks(2, _job, run, kind, 0, 2)[0][0]
-    for size, tp in ((4, 4), (4, 2), (1, 1)):
-        output, weights = passes_on_ranks(size, _loads, run, kind, tp)[0]
-        torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)  # The sums run in another order.
-        assert_same(streamckpt.load(f"{run}-{size}-{tp}").state["optim"], streamckpt.load(run).state["optim"])
-    with pytest.warns(streamckpt.CheckpointWarning, match="_extra_state"):
-        streamckpt.merge(run, tmp_path / "model.safetensors")
-    whole = {name: tensor for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)}
-    assert_same_items(safetensors.torch.load_file(tmp_path / "model.safetensors"), whole)
+def _load_weights_alone(run, setups):
+    for number, setup in enumerate(setups):
+        state = build(setup, seed=0)
+        train(state, range(1))
+        streamckpt.save(f"{run}-{number}", {"model": state["model"]})
+        expected_loss = run_schedule(state["model"], 9, forward_only=True)
+
+        for is_wrapped in (True, False):
+            state = build(setup, seed=1)
+            (chunk,) = state["model"]
+            streamckpt.load(f"{run}-{number}", {"model": chunk if is_wrapped else chunk.module.module})
+            for group in state["optim"].param_groups:
+                group["lr"] = 0.0
+            train(state, [0])  # This copies the masters into the weights.
+            assert run_schedule(state["model"], 9, forward_only=True) == expected_loss, setup
 
 
-def _in_half_precision(run):
-    from megatron.core.transformer.module import Float16Module
-
-    model = build("mlp", 0)["model"]
-    model.config.bf16 = True
-    streamckpt.save(run, {"model": Float16Module(model.config, model)})
-    return model.linear_fc1.weight.detach()
-
-
-def test_its_wrapper_leaves_no_name_and_the_fused_halves_lie_in_order(run):
-    shards = [weight.chunk(2) for weight in passes_on_ranks(2, _in_half_precision, run)]
-    expected = torch.cat([shard[half] for half in (0, 1) for shard in shards])
-    assert_same(streamckpt.load(run).state["model"]["linear_fc1.weight"], expected)
+def test_the_masters_follow_weights_that_are_loaded_without_the_optimizer(run):
+    small = Setup(layers=1)
+    setups = [
+        small,
+        small.but(distributed=True),
+        small.but(distributed=True, overlap=True),
+        small.but(fsdp="torch", tied=False),
+    ]
+    passes_on_ranks(2, _load_weights_alone, run, [*setups, small.but(fsdp="optim_grads_params", distributed=True)])
 
 
-def _refusals(run):
-    from megatron.core.optimizer import ChainedOptimizer
+def _load_in_two_calls(run):
+    setup = Setup(layers=1, distributed=True)
+    state = build(setup, seed=0)
+    train(state, range(2))
+    streamckpt.save(run, state)
+    expected = local_state(state)["stepped"]
 
-    config = configure(0, 1, pipeline_model_parallel_size=2)
-    layer = tensor_parallel.ColumnParallelLinear(4, 4, config=config, init_method=torch.nn.init.normal_)
-    for value, reason in ((layer, "Megatron's pipeline parallelism"), (ChainedOptimizer([]), "ChainedOptimizer")):
-        with pytest.raises(streamckpt.UnsupportedValueError, match=reason):
-            streamckpt.save(run, {"a": value})
+    state = build(setup, seed=1)
+    streamckpt.load(run, state, only=["optim"])
+    streamckpt.load(run, {"model": state["model"]})
+    assert_same(local_state(state)["stepped"], expected)
+
+    with pytest.raises(streamckpt.UnsupportedValueError, match="its model or its engine must be in the state"):
+        streamckpt.save(run, {"optim": state["optim"]}, 1)
+    for flag in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
+        setattr(state["optim"].config, flag, True)
+        with pytest.raises(streamckpt.UnsupportedValueError, match=f"Set {flag}=False"):
+            streamckpt.save(run, state, 1)
+        setattr(state["optim"].config, flag, False)
 
 
-def test_what_is_not_understood_is_refused_by_name(run):
-    passes_on_ranks(2, _refusals, run)
+def test_masters_that_were_loaded_first_stay_and_what_cannot_be_saved_is_refused(run):
+    passes_on_ranks(2, _load_in_two_calls, run)
+
+
+def _resume_on_other_sizes(run):
+    state = build(DROPOUT.but(pp=2, layers=2), seed=0)
+    with Checkpointer(run, state) as ckpt:
+        train(state, ckpt.steps(1))
+
+    # The two stages were seeded differently, and two tensor-parallel ranks must be seeded alike.
+    state = build(DROPOUT.but(tp=2, layers=2), seed=1)
+    seeded = torch.get_rng_state(), local_state(state)["tracker"]
+    with Checkpointer(run, state) as ckpt:
+        with pytest.warns(streamckpt.CheckpointWarning, match="another way.*torch's global.*Megatron's global"):
+            ckpt.resume()
+        assert_same((torch.get_rng_state(), local_state(state)["tracker"]), seeded)
+        assert len(train(state, ckpt.steps(3))) == 2  # The last save would fail if the replicas had drifted apart.
+
+
+def test_random_state_is_left_when_the_same_ranks_get_other_roles(run):
+    passes_on_ranks(2, _resume_on_other_sizes, run)

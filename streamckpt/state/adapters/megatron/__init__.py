@@ -1,0 +1,77 @@
+"""The adapter for Megatron-Core. Every name of Megatron's that we rely on is in this package.
+
+A model is stored under the names and in the shapes that it has when all parallel sizes are 1. As in Megatron's own
+checkpoints, its weights keep their dtype, and their fp32 master copies belong to the optimizer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from streamckpt.state.adapters.base import Adapter
+from streamckpt.state.adapters.megatron import process_state
+from streamckpt.state.adapters.megatron.model import SILENT_WRAPPERS, FsdpView, MegatronView
+from streamckpt.state.adapters.megatron.optimizer import MegatronOptimizerView
+from streamckpt.state.adapters.module import ModuleView
+from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
+from streamckpt.state.adapters.optimizer import OptimizerView
+from streamckpt.state.compat.class_names import classes_of, is_a
+
+
+class MegatronAdapter(Adapter):
+    """Gives Megatron's models and optimizers their views, and saves its tracker of random states."""
+
+    name = "Megatron"
+    refused = classes_of("megatron_fsdp", "MegatronFSDP")  # That is a package of its own, with other optimizers.
+    wrappers = (
+        *(Wrapper("module", owner=owner, in_keys=False) for owner in sorted(SILENT_WRAPPERS)),
+        Wrapper("module", owner=("megatron", "MegatronFSDP")),
+    )
+
+    def module_view(self, tree: ModuleTree) -> type[ModuleView] | None:
+        if not any(package == "megatron" for package, _ in tree.class_names):
+            return None
+        return FsdpView if _has_fsdp(tree) else MegatronView
+
+    def are_chunks(self, items: Sequence[Any]) -> bool:
+        if not items or not process_state.is_initialized():
+            return False
+        return all(_chunks_on_a_rank(item) == len(items) for item in items)
+
+    def optimizer_view(self, value: Any) -> OptimizerView | None:
+        return MegatronOptimizerView(value) if is_a(value, "megatron", "MegatronOptimizer") else None
+
+    def before_load(self, value: Any) -> None:
+        if is_a(value, "megatron", "OptimizerParamScheduler"):
+            value.num_steps = 0  # Its load adds the saved count to this one.
+
+    def random_states(self) -> dict[str, Any]:
+        return process_state.tracked_states()
+
+    def set_random_states(self, states: dict[str, Any]) -> None:
+        process_state.set_tracked_states(states)
+
+    def parallel_sizes(self) -> dict[str, int]:
+        return process_state.parallel_sizes()
+
+
+def _has_fsdp(tree: ModuleTree) -> bool:
+    """Whether one of Megatron's wrappers for FSDP is in the model, or around it."""
+    if ("megatron", "TorchFullyShardedDataParallel") in tree.class_names or (
+        "megatron",
+        "MegatronFSDP",
+    ) in tree.class_names:
+        return True
+    return hasattr(next(tree.root.parameters(), None), "__fsdp_param__")
+
+
+def _chunks_on_a_rank(item: object) -> int | None:
+    """How many chunks each rank has of the model of which `item` is one. None if it is no stage of a pipeline."""
+    if isinstance(item, nn.Module):
+        for module in item.modules():
+            if is_a(module, "megatron", "MegatronModule") and hasattr(module, "pre_process"):
+                return getattr(module.config, "virtual_pipeline_model_parallel_size", None) or 1
+    return None

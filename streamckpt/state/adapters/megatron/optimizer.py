@@ -1,0 +1,158 @@
+"""The view of Megatron's optimizers, which is read from each rank's own shards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.state.adapters.optimizer import PARAMS, OptimizerParameter, OptimizerView, settings_of
+from streamckpt.state.adapters.optimizer_tensors import TensorKeeper, place_step
+from streamckpt.state.compat.class_names import is_a
+
+_GRAD_SCALERS = "grad_scalers"
+# Each optimizer of a chain has a grad scaler, and they drift apart. All three are stored, whatever the layout has.
+_SCALER_ROLES = _FIRST, _LATER_CHUNKS, _EXPERTS = ("first", "later_chunks", "experts")
+_IS_EXPERT_PARALLEL = "is_expert_parallel"  # This key of a group follows from the layout, and so is not stored.
+
+
+class _Group(NamedTuple):
+    """A parameter group that has parameters on this rank, and the torch optimizer that it belongs to."""
+
+    inner: Any
+    group: dict[str, Any]
+
+
+class MegatronOptimizerView(OptimizerView):
+    """The view of one of Megatron's optimizers or of a chain of them, as if it were one torch optimizer.
+
+    Megatron gives each rank all groups, even those that are empty there. Those are left out: which ones there are
+    depends on the layout, and nothing would tell which saved settings are theirs.
+    """
+
+    is_flat = True
+
+    def __init__(self, optimizer: Any) -> None:
+        parts = list(_parts_of(optimizer))
+        self._groups: list[_Group] = []
+        params: list[OptimizerParameter] = []
+        state = {}
+        for part in parts:
+            _refuse_unknown(part)
+            inner = part.optimizer
+            origins = _origins_of(part)
+            for group in inner.param_groups:
+                if not group[PARAMS]:
+                    continue
+                for tensor in group[PARAMS]:
+                    if inner.state.get(tensor):
+                        state[len(params)] = inner.state[tensor]
+                    origin = origins.get(id(tensor), _Origin())
+                    params.append(OptimizerParameter(tensor, len(params), len(self._groups), **origin._asdict()))
+                self._groups.append(_Group(inner, group))
+
+        settings = [settings_of(group) for _, group in self._groups]
+        for group_settings in settings:
+            group_settings.pop(_IS_EXPERT_PARALLEL, None)
+        stepping = parts[0].optimizer if parts else optimizer
+        super().__init__(stepping, params=params, state=state, settings=settings)
+
+        self._scalers = _scalers_of(parts)
+        if self._scalers:
+            first = next(iter(self._scalers.values()))
+            self.extras[_GRAD_SCALERS] = {role: _state_of(self._scalers.get(role, first)) for role in _SCALER_ROLES}
+
+    def changes_only_in_step(self) -> bool:
+        is_one_class = all(type(inner) is type(self.optimizer) for inner, _ in self._groups)
+        return is_one_class and super().changes_only_in_step()
+
+    def load(
+        self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any], keeper: TensorKeeper
+    ) -> None:
+        for (_, group), group_settings in zip(self._groups, settings, strict=True):
+            group.update(keeper.keep(group, group_settings))
+        for param in self.params:
+            inner, group = self._groups[param.group]
+            live_state = inner.state.pop(param.tensor, {})
+            if param.key in state:
+                restored = keeper.keep(live_state, state[param.key])
+                place_step(restored, param.tensor, group)
+                inner.state[param.tensor] = restored
+        for role, scaler in self._scalers.items():
+            scaler.load_state_dict(extras[_GRAD_SCALERS][role])
+
+
+class _Origin(NamedTuple):
+    """What a stepped tensor is to the model. These are as in `OptimizerParameter`."""
+
+    stands_for: torch.Tensor | None = None
+    elements: tuple[int, int] | None = None
+    is_master: bool = False
+
+
+def _parts_of(optimizer: Any) -> Iterator[Any]:
+    """The optimizers of a chain, or else the one itself. A stub, whose rank trains nothing, is left out."""
+    if is_a(optimizer, "megatron", "ChainedOptimizer"):
+        for part in optimizer.chained_optimizers:
+            yield from _parts_of(part)
+    elif optimizer.optimizer is not None:
+        yield optimizer
+
+
+def _origins_of(part: Any) -> dict[int, _Origin]:
+    """By their ids, the tensors that an optimizer steps in place of the model's own parameters."""
+    origins: dict[int, _Origin] = {}
+    if is_a(part, "megatron", "DistributedOptimizer"):
+        if part.ddp_config.use_megatron_fsdp:  # The model's own parameters are then the shards of the masters.
+            return origins
+        masters = _pairs(part.model_float16_groups, part.shard_fp32_from_float16_groups)
+        views = _pairs(part.model_fp32_groups, part.shard_fp32_groups)
+        for pairs in (masters, views):
+            for parameter, shard in pairs:
+                elements = part._get_model_param_range_map(parameter)["param"]
+                origins[id(shard)] = _Origin(parameter, (elements.start, elements.end), is_master=pairs is masters)
+    elif is_a(part, "megatron", "Float16OptimizerWithFloat16Params"):
+        for parameter, master in _pairs(part.float16_groups, part.fp32_from_float16_groups):
+            origins[id(master)] = _Origin(parameter, is_master=True)
+    elif not is_a(part, "megatron", "FP32Optimizer"):
+        raise UnsupportedValueError(f"it is sharded by {type(part).__name__}, which streamckpt does not understand")
+    return origins
+
+
+def _pairs(groups: list[list[Any]], other_groups: list[list[Any]]) -> list[tuple[Any, Any]]:
+    return [pair for both in zip(groups, other_groups, strict=True) for pair in zip(*both, strict=True)]
+
+
+def _refuse_unknown(part: Any) -> None:
+    """Refuses the settings with which the master weights are hidden inside the torch optimizer."""
+    for flag in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
+        if getattr(part.config, flag, False):
+            raise UnsupportedValueError(
+                f"it is Megatron's optimizer with {flag}, whose state streamckpt does not understand",
+                remedy=f"Set {flag}=False in its OptimizerConfig.",
+            )
+
+
+def _scalers_of(parts: list[Any]) -> dict[str, Any]:
+    """The grad scalers that have any state, by role."""
+    scalers: dict[str, Any] = {}
+    for part in parts:
+        scaler = getattr(part, "grad_scaler", None)
+        if scaler is None or not scaler.state_dict():
+            continue
+        has_experts = any(group.get(_IS_EXPERT_PARALLEL) for group in part.optimizer.param_groups)
+        role = _LATER_CHUNKS if _FIRST in scalers else _FIRST
+        if has_experts:
+            role = _EXPERTS
+        if role in scalers:
+            raise UnsupportedValueError("it chains more optimizers with a dynamic loss scale than Megatron does")
+        scalers[role] = scaler
+    return scalers
+
+
+def _state_of(scaler: Any) -> dict[str, Any]:
+    """A scaler's state dict, with a copy of its scale. Two roles that share a scaler would otherwise be tied."""
+    state = scaler.state_dict()
+    return {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
