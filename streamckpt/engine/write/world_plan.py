@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from streamckpt.base.errors import ReplicaMismatchError
 from streamckpt.format.boxes import Box
-from streamckpt.format.entries import Catalog, Entry, Link, RankSet, Shard, Tensor, check_coverage, rank_set
+from streamckpt.format.entries import Catalog, Entry, Link, RankSet, Shard, Slot, Tensor, check_coverage, rank_set
 from streamckpt.format.names import EntryPath, show_path
 
 # Replicas with fewer bytes all go to their lowest holder, so that a reader finds them in one chunk.
@@ -107,6 +107,10 @@ def plan_world(holdings: WorldEntries) -> WorldPlan:
     """Makes the catalog. Raises if the ranks disagree about a tensor, or if its shards do not cover it exactly once."""
     ranks_by_schema = _ranks_by_schema(holdings)
     occurrences = _find_occurrences(holdings)  # Its order is that of the catalog.
+    moved = _on_common_devices(occurrences) if len(holdings.schemas) > 1 else {}
+    if moved:
+        holdings = _with_entries_replaced(holdings, moved)
+        occurrences = _find_occurrences(holdings)
     _refuse_conflicts(occurrences, ranks_by_schema)
     replicas = _find_replicas(occurrences, ranks_by_schema, holdings.tables)
     entries, rank_sets = _with_holders(occurrences, ranks_by_schema)
@@ -132,6 +136,29 @@ def _find_occurrences(holdings: WorldEntries) -> dict[Entry, _Occurrences]:
         for local in local_entries:
             occurrences[local.entry].append((schema, local.boxes))
     return occurrences
+
+
+def _on_common_devices(occurrences: dict[Entry, _Occurrences]) -> dict[Entry, Entry]:
+    """For each shard or slot that is on another kind of device than its first holder's, its entry with that device.
+
+    Ranks may offload different shards to the host. An entry has one device, which only says where new tensors go.
+    """
+    first_devices: dict[EntryPath, str] = {}
+    moved: dict[Entry, Entry] = {}
+    for entry in occurrences:
+        if isinstance(entry, Slot) or (isinstance(entry, Tensor) and entry.scope == "sharded"):
+            device = first_devices.setdefault(entry.path, entry.device)
+            if device != entry.device:
+                moved[entry] = replace(entry, device=device)
+    return moved
+
+
+def _with_entries_replaced(holdings: WorldEntries, replacements: dict[Entry, Entry]) -> WorldEntries:
+    schemas = [
+        [replace(local, entry=replacements.get(local.entry, local.entry)) for local in schema]
+        for schema in holdings.schemas
+    ]
+    return holdings._replace(schemas=schemas)
 
 
 def _refuse_conflicts(occurrences: dict[Entry, _Occurrences], ranks_by_schema: list[list[int]]) -> None:
