@@ -132,6 +132,9 @@ class ModuleView:
         items: What is saved, by path: parameters, buffers and extra state. A shard is a `PlacedTensor`.
         parameters: A (tensor, member) pair for each name of each parameter. The tensor is what an optimizer would hold.
         origins: For each item that a hook has made from a parameter, as by renaming or splitting it, that one's path.
+        implied_casts: The (saved, live) changes of dtype that a restore makes without `cast=True`.
+        optional: The items that a checkpoint may lack, since the framework's own `state_dict()` leaves them out.
+        state_dict_dtypes: The dtype that the framework's own `state_dict()` gives an item, where that is not the item's.
     """
 
     def __init__(
@@ -146,6 +149,9 @@ class ModuleView:
         self.submodules = tree.modules
         self.items: dict[EntryPath, Any] = {}
         self.parameters: list[tuple[torch.Tensor, ParameterMember]] = []
+        self.implied_casts: set[tuple[str, str]] = set()
+        self.optional: set[EntryPath] = set()
+        self.state_dict_dtypes: dict[EntryPath, torch.dtype] = {}
         self._describers = describers
         self._read_ahead = state_dict
         self._state_dict: dict[str, Any] = {}

@@ -76,9 +76,11 @@ class OptimizerView(abc.ABC):
         is_flat: Whether its tensors are flat partitions, so that only the module's view knows the parameters in them.
         covers_inner_optimizers: Whether the view has the state of any optimizer inside this one. If not, those are
             saved too.
+        has_optional_extras: Whether a restore may go without any of `extras`, as when another optimizer was saved.
     """
 
     is_flat = False
+    has_optional_extras = False
     covers_inner_optimizers = True
 
     def __init__(
@@ -100,6 +102,10 @@ class OptimizerView(abc.ABC):
     def type(self) -> str:
         """The name of the optimizer's class."""
         return type(self.optimizer).__name__
+
+    def required_settings(self) -> set[str]:
+        """The settings that another class of optimizer must have saved, for its state to pass as this one's."""
+        return set(getattr(self.optimizer, "defaults", {}))
 
     def changes_only_in_step(self) -> bool:
         """Whether torch's global step hook is sure to run before the state changes. A CUDA graph runs no hooks."""

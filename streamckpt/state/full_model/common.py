@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from streamckpt.format.boxes import Shape
-from streamckpt.state.adapters.module import key_name
+from streamckpt.format.names import EntryPath
+from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import Layouts, StateIndex, check_layouts, modules_in
 from streamckpt.state.tensors.bits import DTYPES, integer_view
 from streamckpt.state.tensors.layout import Layout
@@ -31,6 +33,11 @@ def layouts_below_model_key(model: Any, layouts: Layouts) -> dict[str, Layout | 
     if not own_names.issuperset(layouts) and own_names.issuperset(without_top_key):
         layouts = without_top_key
     return {f"{MODEL_KEY}.{name}": layout for name, layout in layouts.items()}
+
+
+def state_dict_dtypes(views: Iterable[ModuleView]) -> dict[EntryPath, torch.dtype]:
+    """The views' attribute of that name, by full path. A full state dict is as precise as the framework's own."""
+    return {(MODEL_KEY, *path): dtype for view in views for path, dtype in view.state_dict_dtypes.items()}
 
 
 def zeroed_tensor(shape: Shape, dtype: str) -> torch.Tensor:

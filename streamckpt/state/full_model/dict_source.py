@@ -47,6 +47,7 @@ class StateDictSource:
         self._call = call
         self._given = dict(state_dict)
         self._requests: dict[str, list[ReadRequest]] = {}  # By key.
+        self._precisions: Mapping[str, torch.dtype] = {}  # By key.
         self._values: dict[str, Any] = {}
         self._encoded: dict[str, bytes] = {}  # The values that rank 0 has sent.
         self._is_broadcast = not all(ranks.gather(call, lambda: bool(state_dict), kind=bool))
@@ -118,6 +119,10 @@ class StateDictSource:
             if own is None or own.layout is not None or not _is_same_view(given, own.local):
                 self._given[key] = given.detach().clone()
 
+    def round_to(self, precisions: Mapping[str, torch.dtype]) -> None:
+        """Has `read` round the tensors under these keys to the precision of these dtypes."""
+        self._precisions = precisions
+
     def value(self, copy: SavedCopy, revive: Reviver = in_plain_form) -> Any:
         key = self.keys[copy.number]
         return VALUE_CODEC.loads(self._encoded[key], revive) if key in self._encoded else self._values[key]
@@ -143,7 +148,12 @@ class StateDictSource:
 
     def read(self, receive: Receiver) -> None:
         for key in self._specs:
-            _deliver(self._full_tensor(key), self._requests.get(key, []), receive)
+            tensor = self._full_tensor(key)
+            requests = self._requests.get(key, [])
+            precision = self._precisions.get(key, tensor.dtype)
+            if requests and tensor.is_floating_point() and precision.itemsize < tensor.itemsize:
+                tensor = tensor.to(precision).to(tensor.dtype)
+            _deliver(tensor, requests, receive)
 
     def _full_tensor(self, key: str) -> torch.Tensor:
         """The tensor under `key`. This is collective if the dict is rank 0's."""

@@ -16,7 +16,7 @@ from streamckpt.format.names import EntryPath, Patterns, decode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters.module import key_name
 from streamckpt.state.collective.ranks import Ranks
-from streamckpt.state.full_model.common import MODEL_KEY, layouts_below_model_key, zeroed_tensor
+from streamckpt.state.full_model.common import MODEL_KEY, layouts_below_model_key, state_dict_dtypes, zeroed_tensor
 from streamckpt.state.live.index import Layouts, modules_in
 from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.capture import capture
@@ -45,6 +45,7 @@ def gather(
     """
 
     classes = KnownClasses()
+    dtypes: dict[EntryPath, torch.dtype] = {}
 
     def capture_model() -> CapturedState:
         options = CaptureOptions(
@@ -56,14 +57,17 @@ def gather(
         )
         reader = StateReader()
         for module in modules_in(model) or ():
-            classes.add(reader.read_module_ahead(module).state_dict)
+            state_dict = reader.read_module_ahead(module).state_dict
+            classes.add(state_dict)
+            if state_dict is None:  # A framework has sharded it.
+                dtypes.update(state_dict_dtypes([reader.read_module(module)]))
         return capture({MODEL_KEY: model}, options, None, reader)
 
     gatherer = _Gatherer(ranks, call, ranks.agree(call, capture_model), classes)
     gatherer.compare_replicas()
     gatherer.check_composites()
     gatherer.exchange_values()
-    gatherer.exchange_tensors(keep=keep, offload=offload)
+    gatherer.exchange_tensors(dtypes, keep=keep, offload=offload)
     if not keep:
         return OrderedDict()
     return gatherer.state_dict()
@@ -145,13 +149,15 @@ class _Gatherer:
             for number, encoded in values.items():
                 self._values[self._catalog.entries[number].path] = encoded
 
-    def exchange_tensors(self, *, keep: bool, offload: bool) -> None:
+    def exchange_tensors(self, dtypes: dict[EntryPath, torch.dtype], *, keep: bool, offload: bool) -> None:
+        """Joins each tensor. One that is in `dtypes` is then cast."""
         for path, number in self._numbers.items():
             entry = self._catalog.entries[number]
             if not isinstance(entry, Tensor):
                 continue
             full = self._full_tensor(number, entry)
             if keep:
+                full = full.to(dtypes.get(path, full.dtype))
                 self._tensors[path] = full if offload else full.to(self._device_of(number, entry))
 
     def _full_tensor(self, number: int, entry: Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from streamckpt.base.text import list_some, printable
 from streamckpt.format.names import EntryPath, Patterns
 from streamckpt.state.adapters.module import key_name
 from streamckpt.state.collective.ranks import Ranks, union
-from streamckpt.state.full_model.common import MODEL_KEY, layouts_below_model_key
+from streamckpt.state.full_model.common import MODEL_KEY, layouts_below_model_key, state_dict_dtypes
 from streamckpt.state.full_model.dict_source import StateDictSource
 from streamckpt.state.live.index import Layouts, naming_entry
 from streamckpt.state.restore.findings import Mismatch, TensorMismatch, TieMismatch
@@ -49,6 +49,7 @@ def scatter(
         restore = InPlaceRestore(source, 0, {MODEL_KEY: model}, options, resuming=False)
         live = _live_tensors(restore)
         source.unshare(live)
+        source.round_to({_key_of(path): dtype for path, dtype in state_dict_dtypes(restore.index.views()).items()})
         source.prepare(restore.plan.requests)
         return restore, _report(restore, source, live)
 

@@ -54,6 +54,7 @@ class _ModuleBinder:
         view = self._view
         view.before_restore()
         self._ledger.touched.extend(view.submodules)
+        self._binding.targets.allow_casts(self._path, view.implied_casts)
         keys = {name: key_name(name) for name in view.items}
         saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
         spared = self._fit_imported_keys(node, set(keys.values()), saved_items)
@@ -74,7 +75,7 @@ class _ModuleBinder:
                 live = ABSENT if self._options.is_state_dict else item
                 self._bind_item(name, leaf, live, _EXTRA_STATE)
             elif not is_tensor or id(item) in unsaved_ids:  # Of two tied names, Hugging Face saves one.
-                self._note_unsaved(name, item, is_spared=keys[name] in spared)
+                self._note_unsaved(name, item, is_spared=keys[name] in spared or name in view.optional)
         for leaf in saved_items.values():
             self._offer_unknown(leaf.path[len(node.path) :], leaf)
 

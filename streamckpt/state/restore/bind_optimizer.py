@@ -146,7 +146,7 @@ class _OptimizerBinder:
         if len(classes) == 1:
             return
         # torch adds "differentiable" to the defaults of any optimizer that has loaded a state dict.
-        unsaved_settings = getattr(view.optimizer, "defaults", {}).keys() - self._settings.names() - {"differentiable"}
+        unsaved_settings = view.required_settings() - self._settings.names() - {"differentiable"}
         if self._entry.type == UNKNOWN_TYPE:  # It was imported, perhaps from an older torch.
             unsaved_settings -= _ADDED_LATER
         # Other packages' classes often stand in for torch's. Of torch's own, only Adam and AdamW share their state.
@@ -215,5 +215,7 @@ class _OptimizerBinder:
         builders = {}
         for key in dict.fromkeys([*self._entry.keys, *live_extras]):
             node = self._node.children.get(key)
+            if node is None and view.has_optional_extras:
+                continue
             builders[key] = self._bind_entry((*self._path, key), node, live_extras.get(key, ABSENT), IN_STATE_DICT)
         return builders

@@ -194,7 +194,8 @@ class Targets:
 
     def allow_casts(self, prefix: EntryPath, casts: set[tuple[str, str]]) -> None:
         """Lets the tensors below `prefix` make these (saved, live) changes of dtype, even without `cast`."""
-        self._casts_below[prefix] = casts
+        if casts:
+            self._casts_below.setdefault(prefix, set()).update(casts)
 
     def _may_cast(self, path: EntryPath, saved: str, live: str) -> bool:
         allowed = (casts for prefix, casts in self._casts_below.items() if path[: len(prefix)] == prefix)
