@@ -7,37 +7,35 @@ import torch
 
 import streamckpt
 from streamckpt import Checkpointer
+from tests.integrations import gemini_support as gemini
 from tests.support import models
 from tests.support.compare import assert_same, assert_same_items
 from tests.support.ranks import passes_on_ranks, use_gpus
 
 
-def _gemini(run):
-    from colossalai.zero import GeminiDDP, GeminiOptimizer
+def _gemini(folder):
+    """What CPU ranks cannot show: chunks that really move, pinned memory, and ColossalAI's compiled Adams."""
+    use_gpus(folder)
+    for setup in ("gathered", "half_offloaded", "offloaded", "auto", "no_masters", "fp16", "fused"):
+        state = gemini.build(setup)
+        with Checkpointer(folder / setup, state, every=2) as ckpt:
+            for _ in ckpt.steps(4):
+                gemini.train(state)
+        resumed = gemini.build(setup, init=1)
+        with Checkpointer(folder / setup, resumed) as ckpt:
+            ckpt.resume(2)
+            gemini.train(resumed, 2)
+        assert_same(gemini.contents(resumed), gemini.contents(state), setup)
 
-    use_gpus(run.parent)
-
-    def build(seed):
-        models.seed(seed)
-        return GeminiDDP(models.Net().cuda(), search_range_m=1, min_chunk_size_m=0.01)
-
-    model = build(0)
-    other = build(1)
-    expected = dict(model.state_dict(only_rank_0=False))
-    assert_same_items(dict(streamckpt.full_state_dict(model)), {name: t.cpu() for name, t in expected.items()})
-    plain = streamckpt.static_model(model)
-    assert type(plain) is models.Net and plain(torch.arange(7)).isfinite().all()
-    streamckpt.save(run, {"model": model})
-    streamckpt.load(run, {"model": other})
-    assert_same(dict(other.state_dict(only_rank_0=False)), expected)
-    with pytest.raises(streamckpt.UnsupportedValueError, match="GeminiOptimizer"):
-        streamckpt.save(run, {"optim": object.__new__(GeminiOptimizer)})  # Building one compiles CUDA kernels.
+        expected = gemini.colossalai().zero.gemini.utils.get_static_torch_model(state["model"], only_rank_0=False)
+        found = streamckpt.static_model(state["model"], only_rank_0=False)
+        assert_same_items(dict(found.named_parameters(remove_duplicate=False)), dict(expected.named_parameters()))
 
 
 @pytest.mark.cuda
-def test_gemini_goes_through_its_own_state_dict(run):
+def test_gemini_resumes_with_its_chunks_on_the_gpu_and_on_the_host(tmp_path):
     pytest.importorskip("colossalai")
-    passes_on_ranks(1, _gemini, run)
+    passes_on_ranks(min(torch.cuda.device_count(), 2), _gemini, tmp_path)
 
 
 def _deepspeed_with_fused_adamw(run):

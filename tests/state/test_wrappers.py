@@ -1,6 +1,5 @@
 """Real ranks under each wrapper: exact resumes, and any layout into any other."""
 
-import copy
 import itertools
 import os
 import signal
@@ -302,32 +301,3 @@ def test_fsdp1_with_an_ignored_module_exports_in_the_plain_order(run):
     optimizer = torch.optim.Adam(model.parameters())
     streamckpt.load(run, {"model": model, "optim": optimizer})
     assert_same(streamckpt.load(run).state["optim"], optimizer.state_dict())
-
-
-class GeminiDDP(torch.nn.Module):
-    """Has the two methods as ColossalAI's has them: they go to weights that the module's parameters do not hold."""
-
-    __module__ = "colossalai.zero"
-
-    def __init__(self, module):
-        super().__init__()
-        self.module = module
-        self.chunks = copy.deepcopy(module.state_dict())
-        for parameter in module.parameters():
-            parameter.untyped_storage().resize_(0)
-
-    def state_dict(self, only_rank_0=True):
-        assert not only_rank_0
-        return copy.deepcopy(self.chunks)
-
-    def load_state_dict(self, state):
-        self.chunks = copy.deepcopy(state)
-
-
-def test_a_stand_in_for_gemini_goes_through_its_own_state_dict(run):
-    model = GeminiDDP(models.Net())
-    other = GeminiDDP(models.Net())
-    streamckpt.save(run, {"model": model})
-    streamckpt.load(run, {"model": other})
-    for found in (other.chunks, streamckpt.full_state_dict(model), streamckpt.static_model(model).state_dict()):
-        assert_same(dict(found), dict(model.chunks))

@@ -1,0 +1,112 @@
+"""The view of a GeminiDDP. A trained parameter is stored as its master weights, if it has any."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.format.names import EntryPath, encode_key
+from streamckpt.state.adapters.gemini import chunks
+from streamckpt.state.adapters.gemini.tensor_parallel import is_reshaped, tensor_parallel_part
+from streamckpt.state.adapters.module import ModuleView, ParameterMember
+from streamckpt.state.compat import torch_private
+from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.compat.torch_private import EXTRA_STATE
+from streamckpt.state.tensors.bits import DTYPE_NAMES
+from streamckpt.state.tensors.shards import PlacedTensor
+
+GEMINI = ("colossalai", "GeminiDDP")
+
+
+def has_chunked_parameters(module: nn.Module) -> bool:
+    """Whether a GeminiDDP has put any of the module's own parameters into a chunk."""
+    return any(map(_is_chunked, torch_private.own_parameters(module).values()))
+
+
+def _is_chunked(parameter: object) -> bool:
+    return hasattr(parameter, "_grad_handle") and is_a(parameter, "colossalai", "ColoParameter")
+
+
+class GeminiView(ModuleView):
+    """The view of a model with a GeminiDDP in it, read from this rank's chunks. Its `state_dict()` would gather them.
+
+    As in Gemini's own `state_dict()`, the submodules' hooks do not run. Their parameters may have no memory.
+    """
+
+    def read(self) -> None:
+        self._geminis: list[Any] = [module for module in self.submodules if is_a(module, *GEMINI)]
+        self._segments: dict[int, tuple[chunks.Segment, torch.dtype]] = {}  # With its dtype in Gemini's state dict.
+        self._plain: dict[int, torch.Tensor] = {}  # By the id of one of ColossalAI's tensors.
+        for gemini in self._geminis:
+            self._add_chunks(gemini)
+
+        for module, _, prefix in self.tree.nodes:
+            for name, parameter in torch_private.own_parameters(module).items():
+                if parameter is not None:
+                    self._add_parameter((*prefix, encode_key(name)), module, parameter)
+            for name, buffer in torch_private.own_buffers(module).items():
+                if buffer is not None and name not in torch_private.unsaved_buffer_names(module):
+                    self.items[(*prefix, encode_key(name))] = self._as_plain(buffer)
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                self.items[(*prefix, EXTRA_STATE)] = module.get_extra_state()
+                self.optional.add((*prefix, EXTRA_STATE))
+
+    def load(self, restored: dict[EntryPath, Any]) -> None:
+        """Sets the extra state, and refreshes Gemini's copies of the weights. The segments hold their values already."""
+        for gemini in self._geminis:
+            chunks.refresh_copies(gemini)
+        for module, _, prefix in self.tree.nodes:
+            path = (*prefix, EXTRA_STATE)
+            if path in restored and type(module).get_extra_state is not nn.Module.get_extra_state:
+                module.set_extra_state(restored[path])
+
+    def _add_chunks(self, gemini: Any) -> None:
+        chunks.wait_for_prefetches(gemini)
+        for parameter_id, segment in chunks.segments_of(gemini).items():
+            # Gemini's own state dict has the master weights in full precision only where it need not gather them.
+            is_exact = segment.chunk.keep_gathered and gemini.chunk_manager.reuse_fp16_chunk
+            self._segments[parameter_id] = (segment, torch.float32 if is_exact else gemini.mixed_precision)
+        if gemini.master_weights:
+            # Low-precision weights fit the masters. Buffers and frozen weights are rounded, as when they were wrapped.
+            low_precision = DTYPE_NAMES[gemini.mixed_precision]
+            self.implied_casts |= {(low_precision, "float32"), ("float32", low_precision)}
+
+    def _add_parameter(self, path: EntryPath, owner: nn.Module, parameter: nn.Parameter) -> None:
+        if id(parameter) not in self._segments:
+            self._add_unchunked_parameter(path, owner, parameter)
+            return
+        segment, state_dict_dtype = self._segments[id(parameter)]
+        piece = chunks.piece_of(segment)
+        self.items[path] = piece
+        self.place(path, PlacedTensor(piece, segment.layout, segment.declared_ranks), parameter)
+        if state_dict_dtype != piece.dtype:
+            self.state_dict_dtypes[path] = state_dict_dtype
+        member = ParameterMember(
+            path, trainable=True, layout=segment.layout, declared_ranks=segment.declared_ranks, steps_when_empty=False
+        )
+        self.parameters.append((piece, member))
+
+    def _add_unchunked_parameter(self, path: EntryPath, owner: nn.Module, parameter: nn.Parameter) -> None:
+        """Adds a parameter that is frozen, that Gemini was told to ignore, or that lies outside the GeminiDDP."""
+        if _is_chunked(parameter):
+            raise UnsupportedValueError(
+                "Gemini has taken over its parameters",
+                remedy="Put the GeminiDDP itself in the state. It is the model that Booster.boost returns.",
+            )
+        plain = self._as_plain(parameter)
+        self.items[path] = plain
+        member = ParameterMember(path, parameter.requires_grad)
+        if is_reshaped(parameter):
+            part = tensor_parallel_part(owner, parameter)
+            member = member._replace(layout=part.layout.flat(0, plain.numel()), declared_ranks=part.ranks)
+            self.place(path, PlacedTensor(plain, part.layout.flat(0, plain.numel()), part.ranks), parameter)
+        self.parameters.append((parameter, member))
+
+    def _as_plain(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The memory of a tensor, without ColossalAI's subclass, which makes some in-place operations return a copy."""
+        if not is_a(tensor, "colossalai", "ColoTensor"):
+            return tensor
+        return self._plain.setdefault(id(tensor), tensor.data)
