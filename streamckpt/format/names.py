@@ -26,6 +26,9 @@ ATTACHED_KEY = "#attached"
 UNLISTED_KEY = "#unlisted"  # Below it lie a module's path, and then a tensor that only an export of that module needs.
 INTERNAL_KEYS = (RANDOM_STATE_KEY, DATA_POSITION_KEY, ATTACHED_KEY, UNLISTED_KEY)
 
+# A wrapper's attribute that the first release left in entry names. Its checkpoints have it, and so may users' options.
+ONCE_STORED_WRAPPER = "_zero3_wrapped_module"
+
 
 def encode_key(key: object, values: ValueCodec = PLAIN_CODEC) -> str:
     """The path component for a dict's key or a list's index.
@@ -55,6 +58,20 @@ def show_path(path: EntryPath) -> str:
     return printable(dotted(path)) or "the state"
 
 
+def current_path(path: EntryPath) -> EntryPath:
+    """The path that an entry has now, given one that the first release may have stored."""
+    if ONCE_STORED_WRAPPER not in path:
+        return path
+    return tuple(part for part in path if part != ONCE_STORED_WRAPPER)
+
+
+def current_name(name: str) -> str:
+    """As `current_path`, for a dotted name."""
+    if ONCE_STORED_WRAPPER not in name:
+        return name
+    return ".".join(current_path(tuple(name.split("."))))
+
+
 def starts_with(path: EntryPath, prefix: EntryPath) -> bool:
     """Whether `path` is `prefix` or lies below it."""
     return path[: len(prefix)] == prefix
@@ -79,6 +96,7 @@ class Patterns:
             raise UsageError(
                 f"{option} must be entry names or globs, such as ['model.fc', '*.bias'], got {patterns!r}."
             )
+        self._current = {pattern: current_name(pattern) for pattern in self.patterns}
         self._used: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -89,10 +107,10 @@ class Patterns:
         if not self.patterns or not path or path[0] in INTERNAL_KEYS:
             return False
         # With a dot after both the name and the pattern, only whole components match.
-        name = dotted(path) + "."
+        name = current_name(dotted(path)) + "."
         matched = False
-        for pattern in self.patterns:
-            if name.startswith(pattern + ".") or fnmatch.fnmatchcase(name, pattern + ".*"):
+        for pattern, current in self._current.items():
+            if name.startswith(current + ".") or fnmatch.fnmatchcase(name, current + ".*"):
                 self._used.add(pattern)
                 matched = True
         return matched

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from streamckpt.format.boxes import Shape
-from streamckpt.format.names import EntryPath
+from streamckpt.format.names import EntryPath, current_name
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.live.index import Layouts, StateIndex, check_layouts, modules_in
 from streamckpt.state.tensors.bits import DTYPES, integer_view
@@ -27,6 +27,7 @@ def layouts_below_model_key(model: Any, layouts: Layouts) -> dict[str, Layout | 
     check_layouts(layouts)
     if not layouts:
         return {}
+    layouts = {current_name(name): layout for name, layout in layouts.items()}
     index = StateIndex({}, None)
     own_names = {key_name(path) for module in modules_in(model) or () for path in index.view(module).items}
     without_top_key = {name.partition(".")[2]: layout for name, layout in layouts.items()}

@@ -12,7 +12,7 @@ from torch import nn
 
 from streamckpt.base.errors import LayoutError, UnsupportedValueError, UsageError
 from streamckpt.base.text import list_some, printable
-from streamckpt.format.names import EntryPath, dotted, encode_key, show_path
+from streamckpt.format.names import EntryPath, current_name, dotted, encode_key, show_path
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, ParameterMember
 from streamckpt.state.adapters.optimizer import (
@@ -148,7 +148,7 @@ class StateIndex:
         """`path_of_key` gives the path of a top-level key. In a restore, a key like "model.fc" may name a submodule."""
         self._path_of_key = path_of_key
         self._reader = reader or StateReader()
-        self._layouts = layouts or {}
+        self._layouts = {current_name(name): layout for name, layout in (layouts or {}).items()}
         self._unused_layouts = {name for name, layout in self._layouts.items() if layout is not None}
         self._views: dict[int, ModuleView] = {}  # By the id of a module.
         self._repetition = RepetitionCheck()
@@ -227,7 +227,7 @@ class StateIndex:
     def _declared_layout(self, path: EntryPath) -> Layout | None:
         if not self._layouts:
             return None
-        name = dotted(path)
+        name = current_name(dotted(path))
         self._unused_layouts.discard(name)
         return self._layouts.get(name)
 

@@ -10,7 +10,7 @@ import torch
 
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.entries import Container, Entry, Module, Omitted, Tensor, Value
-from streamckpt.format.names import EntryPath, lies_in
+from streamckpt.format.names import EntryPath, current_name, lies_in
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.imported_keys import fit_imported_keys
 from streamckpt.state.adapters.module import ModuleView, key_name
@@ -56,7 +56,9 @@ class _ModuleBinder:
         self._ledger.touched.extend(view.submodules)
         self._binding.targets.allow_casts(self._path, view.implied_casts)
         keys = {name: key_name(name) for name in view.items}
-        saved_items = dict(state_dict_items(self._binding, node, set(keys.values())))
+        saved_items = {
+            current_name(key): leaf for key, leaf in state_dict_items(self._binding, node, set(keys.values()))
+        }
         spared = self._fit_imported_keys(node, set(keys.values()), saved_items)
         # The ids of the live items that were saved under none of their names.
         unsaved_ids = {id(item) for name, item in view.items.items() if keys[name] not in saved_items}

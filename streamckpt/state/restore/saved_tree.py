@@ -11,7 +11,16 @@ from streamckpt.base.errors import CorruptCheckpointError, UsageError
 from streamckpt.base.text import list_some, printable
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE, META
 from streamckpt.format.entries import Entry, Link, Module, Optimizer, Tensor, Value
-from streamckpt.format.names import INTERNAL_KEYS, EntryPath, dotted, encode_key, show_path, starts_with
+from streamckpt.format.names import (
+    INTERNAL_KEYS,
+    EntryPath,
+    current_name,
+    current_path,
+    dotted,
+    encode_key,
+    show_path,
+    starts_with,
+)
 from streamckpt.state.adapters.optimizer import STATE
 from streamckpt.state.restore.source import RestoreSource, SavedCopy
 from streamckpt.state.values.value_types import VALUE_CODEC
@@ -62,7 +71,7 @@ class SavedNode:
         encoded = encode_key(key, VALUE_CODEC)
         if encoded in self.children or not isinstance(key, str):
             return (encoded,)
-        return tuple(encoded.split("."))
+        return current_path(tuple(encoded.split(".")))
 
     def find(self, path: EntryPath) -> SavedNode | None:
         """The node at `path` below this one."""
@@ -85,7 +94,9 @@ class _Renamer:
     """Applies `rename=` to saved paths, and remembers which of its prefixes have matched none."""
 
     def __init__(self, rename: Mapping[str, str], entries: list[Entry]) -> None:
-        self._new_prefixes = {old.rstrip("."): new.strip(".") for old, new in rename.items()}
+        self._new_prefixes = {
+            current_name(old.rstrip(".")): current_name(new.strip(".")) for old, new in rename.items()
+        }
         self._optimizer_states = [(*entry.path, STATE) for entry in entries if isinstance(entry, Optimizer)]
         self.unused = set(self._new_prefixes)
 
@@ -102,7 +113,7 @@ class _Renamer:
     def _replace_prefix(self, path: EntryPath) -> EntryPath:
         """Replaces the longest prefix that has a new name."""
         for length in range(len(path), -1, -1):
-            old = dotted(path[:length])
+            old = current_name(dotted(path[:length]))
             if old in self._new_prefixes:
                 self.unused.discard(old)
                 new = [encode_key(part) for part in self._new_prefixes[old].split(".") if part]
@@ -131,7 +142,8 @@ class SavedTree:
         linked_paths = {entry.target for entry in self.catalog.entries if type(entry) is Link}
         renamer = _Renamer(rename, self.catalog.entries) if rename else None
         for number, entry in enumerate(self.catalog.entries):
-            node = self._insert(number, entry, renamer.apply(entry.path) if renamer else entry.path)
+            path = current_path(entry.path)
+            node = self._insert(number, entry, renamer.apply(path) if renamer else path)
             if entry.path in linked_paths:
                 self._link_targets[entry.path] = node
         if renamer and renamer.unused:

@@ -13,6 +13,7 @@ from streamckpt.format.boxes import MAX_DIMS, Shape
 from streamckpt.state.tensors.intervals import Intervals, Range, chunk_range, length_of, take
 
 _REQUIRED = object()  # The `default` of `_field` for a field that must be there.
+_FORMER = "_former"  # The attribute that `former_layout` reads. It is no field, so it has no part in equality.
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -207,7 +208,8 @@ class Layout:
 
         Args:
             meta: The parameter's `ParamDistMeta`. Its fields `tp_shard_dims`, `tp_num_parts`, `tp_rank`,
-                `zero_orig_shape`, `dp_rank` and `dp_world_size` are read.
+                `zero_orig_shape`, `dp_rank` and `dp_world_size` are read. As in ColossalAI, the ranks count through
+                `tp_shard_dims` in ascending order, so negative dimensions come first.
             shape: The shape of the local tensor.
             zero_sizes: The number of elements on each data-parallel rank, by `dp_rank`. The record has no offsets, so a
                 ZeRO rank that is neither the first nor the last needs them.
@@ -228,12 +230,15 @@ class Layout:
         if not dims and shape_before_zero is None:
             return None
         shape = tuple(shape)
-        if shape_before_zero is None:
-            return _colossalai_layout(meta, shape, dims, part_counts)
-        layout = _colossalai_layout(meta, shape_before_zero, dims, part_counts)
-        local_size = math.prod(shape)
-        start = _zero_start(meta, local_size, math.prod(shape_before_zero), zero_sizes)
-        return layout.flat(start, start + local_size)
+        shard_shape = shape if shape_before_zero is None else tuple(shape_before_zero)
+        layout = _colossalai_layout(meta, shard_shape, dims, part_counts)
+        former = _colossalai_layout(meta, shard_shape, [dim % len(shard_shape) for dim in dims or ()], part_counts)
+        if shape_before_zero is not None:
+            local_size = math.prod(shape)
+            start = _zero_start(meta, local_size, math.prod(shard_shape), zero_sizes)
+            layout = layout.flat(start, start + local_size)
+            former = former.flat(start, start + local_size)
+        return layout if layout == former else _replace(layout, **{_FORMER: former})
 
     def __repr__(self) -> str:
         by_dimension = [list(intervals) for intervals in self._runs]
@@ -246,6 +251,12 @@ class Layout:
 
 def is_flat(layout: Layout) -> bool:
     return layout._flat is not None
+
+
+def former_layout(layout: Layout) -> Layout | None:
+    """What the first release made of the same `ParamDistMeta`, if that differs. It sorted dimensions by position."""
+    former: Layout | None = vars(layout).get(_FORMER)
+    return former
 
 
 def local_shape(layout: Layout) -> Shape:
@@ -328,18 +339,18 @@ def _colossalai_layout(
     counts = part_counts or ()
     if len(cut_dims) != len(counts) or not all(-len(shape) <= dim < len(shape) for dim in cut_dims):
         raise LayoutError(f"tp_shard_dims {dims} and tp_num_parts {part_counts} do not fit the shape {tuple(shape)}.")
-    splits = sorted((dim % len(shape), count) for dim, count in zip(cut_dims, counts, strict=True))
+    splits = sorted(zip(cut_dims, counts, strict=True), key=operator.itemgetter(0))  # As given, so -1 comes before 0.
     for dim, count in splits:
         shape[dim] *= count
     layout = Layout(shape)
-    # The ranks count through the parts in row-major order, so the last dimension changes fastest.
     tp_rank = _field(meta, "tp_rank")
-    remaining = tp_rank
-    for dim, count in reversed(splits):
-        remaining, index = divmod(remaining, count)
-        layout = layout.split(dim, index, count)
-    if remaining and splits:
+    ranks_in_part = math.prod(counts)
+    if splits and not 0 <= tp_rank < ranks_in_part:
         raise LayoutError(f"tp_rank {tp_rank} lies outside tp_num_parts {part_counts}.")
+    # The ranks count through the parts in row-major order, so the last of the splits changes fastest.
+    for dim, count in splits:
+        ranks_in_part //= count
+        layout = layout.split(dim, tp_rank // ranks_in_part % count, count)
     return layout
 
 
