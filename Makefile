@@ -88,4 +88,5 @@ gpu-wheels:
 	$(BIN)/pip install -q wheel ninja setuptools trl==1.21.0 diffusers==0.44.0 scikit-learn schedulefree
 	PATH="$(CURDIR)/$(BIN):$$PATH" DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-build-isolation deepspeed==0.20.3
 	$(BIN)/pip install -q --no-deps megatron-core==0.16.1
+	$(BIN)/pip install -q --no-deps colossalai==0.5.0
 	touch $@
