@@ -59,7 +59,8 @@ SETUPS = {
     "accumulating": {"chunk": 96, "enable_gradient_accumulation": True},
     "accumulating_gathered": {"enable_gradient_accumulation": True},
     "accumulating_offloaded": {"chunk": 96, "enable_gradient_accumulation": True, "offload_optim_frac": 1.0},
-    "fp16": {"chunk": 96, "precision": "fp16", "initial_scale": 2**17, "growth_interval": 3},
+    "fp16": {"chunk": 96, "precision": "fp16", "initial_scale": 2**12, "growth_interval": 3},
+    "fp16_gathered": {"precision": "fp16", "initial_scale": 2**10, "growth_interval": 3},
     "fused": {"chunk": 96, "adam": "FusedAdam"},
     "extra_dp": {"chunk": 96, "extra_dp_size": 2},
 }
@@ -131,8 +132,7 @@ def train(state, steps=1):
 
 def own_state_dict(model):
     """Gemini's own, copied: it gives views of a gathered chunk, and its own class for a frozen parameter."""
-    join = colossalai().checkpoint_io.utils.gather_distributed_param  # It leaves a frozen one split among layers.
-    return {name: join(tensor).data.clone() for name, tensor in model.state_dict(only_rank_0=False).items()}
+    return {name: tensor.data.clone() for name, tensor in model.state_dict(only_rank_0=False).items()}
 
 
 def weights(model):

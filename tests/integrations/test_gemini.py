@@ -101,8 +101,9 @@ def _saved(folder, setup):
 
 
 def test_every_setup_resumes_a_killed_run_bit_for_bit(trained, common_sidecar):
-    scale, growth_step, overflows = _saved(trained, "fp16")["scaler"]
-    assert scale < SETUPS["fp16"]["initial_scale"] and growth_step and overflows
+    # At the save, one loss scaler has counted an overflow, and the other a step towards a larger scale.
+    assert _saved(trained, "fp16")["scaler"] == [2**13, 0, 1]
+    assert _saved(trained, "fp16_gathered")["scaler"] == [2**11, 1, 0]
     passes_on_ranks(2, _resume, trained, common_sidecar.socket)
 
 

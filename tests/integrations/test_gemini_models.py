@@ -144,36 +144,42 @@ def _parallel_job(init, **options):
     return state
 
 
-def _gathered(state):
-    return {"model": gemini.own_state_dict(state["model"]), "optim": gemini.moments(state)}
+def _local(state):
+    """Gemini cannot gather the optimizer of parameters that are both split among layers and in sharded chunks."""
+    return [gemini.weights(state["model"]), state["optim"].optim.state_dict()["state"]]
 
 
 def _tensor_parallel(folder):
     _register_policy()
-    for chunk in (64, None):
+    models.seed(0)
+    frozen = Parallel().down.weight.data.bfloat16()
+    for chunk in (None, 64):
         run = folder / str(chunk)
         state = _parallel_job(0, tp_size=2, chunk=chunk)
         with Checkpointer(run, state, every=2) as ckpt:
             for _ in ckpt.steps(2):
                 gemini.train(state)
-        saved = _gathered(state)
-        assert saved["model"]["embed.weight"].shape == (7, 8) and state["model"].module.embed.weight.shape == (6, 8)
-        assert_same_items(dict(streamckpt.full_state_dict(state["model"])), saved["model"])
+        if chunk is None:
+            moments = gemini.moments(state)  # Sharded chunks train to the same.
+        weights = gemini.own_state_dict(state["model"]) | {"down.weight": frozen}  # Gemini leaves that one split.
+        assert weights["embed.weight"].shape == (7, 8) and state["model"].module.embed.weight.shape == (6, 8)
+        assert_same_items(dict(streamckpt.full_state_dict(state["model"])), weights)
+        models.seed(7 + dist.get_rank() // 2)
         gemini.train(state, 2)
 
-        resumed = _parallel_job(1, tp_size=2, chunk=chunk)
-        with Checkpointer(run, resumed) as ckpt:
-            assert ckpt.resume() == 2
-            gemini.train(resumed, 2)
-        assert_same(gemini.contents(resumed), gemini.contents(state))
-
         unsplit = _parallel_job(2, chunk=chunk and 128)
-        streamckpt.load(run, unsplit, 2)
-        assert_same_items(gemini.own_state_dict(unsplit["model"]), saved["model"])
-        assert_same_items(gemini.moments(unsplit), saved["optim"])
-        streamckpt.save(run / "unsplit", unsplit)
-        streamckpt.load(run / "unsplit", resumed)
-        assert_same(_gathered(resumed), saved)
+        streamckpt.load(run, unsplit)
+        assert_same_items(gemini.own_state_dict(unsplit["model"]), weights)
+        assert_same_items(gemini.moments(unsplit), moments)
+        streamckpt.save(folder / f"unsplit-{chunk}", unsplit, 2)
+
+        for source in (run, folder / f"unsplit-{chunk}"):
+            resumed = _parallel_job(1, tp_size=2, chunk=chunk)
+            with Checkpointer(source, resumed) as ckpt:
+                assert ckpt.resume() == 2
+                models.seed(7 + dist.get_rank() // 2)
+                gemini.train(resumed, 2)
+            assert_same(_local(resumed), _local(state))
 
 
 def test_tensor_parallelism_resumes_and_loads_to_and_from_none(tmp_path):

@@ -1,4 +1,4 @@
-"""The adapter for MindSpeed's LayerZeRO. It only sees through the wrapper: the shards' layouts are the user's to give."""
+"""The adapter for MindSpeed's LayerZeRO. It only sees through the wrapper, and the user gives the layouts."""
 
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ class ModuleView:
         origins: For each item that a hook has made from a parameter, as by renaming or splitting it, that one's path.
         implied_casts: The (saved, live) changes of dtype that a restore makes without `cast=True`.
         optional: The items that a checkpoint may lack, since the framework's own `state_dict()` leaves them out.
-        state_dict_dtypes: The dtype that the framework's own `state_dict()` gives an item, where that is not the item's.
+        state_dict_dtypes: The dtype that the framework's own `state_dict()` gives an item, if not the item's.
     """
 
     def __init__(

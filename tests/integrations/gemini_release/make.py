@@ -1,4 +1,4 @@
-"""Wrote the runs in this folder. It needs the first release (git 6a9f24b) as `streamckpt`, 2 ranks and an empty folder."""
+"""Wrote the runs in this folder. It needs the first release (git 6a9f24b) as `streamckpt`, and 2 ranks."""
 
 import sys
 from pathlib import Path

@@ -55,7 +55,7 @@ class GeminiView(ModuleView):
                 self.optional.add((*prefix, EXTRA_STATE))
 
     def load(self, restored: dict[EntryPath, Any]) -> None:
-        """Sets the extra state, and refreshes Gemini's copies of the weights. The segments hold their values already."""
+        """Sets the extra state, and refreshes Gemini's copies of the weights. The segments are filled already."""
         for gemini in self._geminis:
             chunks.refresh_copies(gemini)
         for module, _, prefix in self.tree.nodes:
@@ -101,8 +101,9 @@ class GeminiView(ModuleView):
         member = ParameterMember(path, parameter.requires_grad)
         if is_reshaped(parameter):
             part = tensor_parallel_part(owner, parameter)
-            member = member._replace(layout=part.layout.flat(0, plain.numel()), declared_ranks=part.ranks)
-            self.place(path, PlacedTensor(plain, part.layout.flat(0, plain.numel()), part.ranks), parameter)
+            layout = part.layout.flat(0, plain.numel())  # Only a flat layout may be followed by padding.
+            member = member._replace(layout=layout, declared_ranks=part.ranks)
+            self.place(path, PlacedTensor(plain, layout, part.ranks), parameter)
         self.parameters.append((parameter, member))
 
     def _as_plain(self, tensor: torch.Tensor) -> torch.Tensor:

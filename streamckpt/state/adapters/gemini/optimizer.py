@@ -1,4 +1,4 @@
-"""The view of a GeminiOptimizer. Its state has the form that its own `state_dict()` gives, which is that of torch's Adam.
+"""The view of a GeminiOptimizer. Its state has the form of its own `state_dict()`, which is that of torch's Adam.
 
 The Adam inside it steps one stand-in for each parameter of which this rank has a segment. A stand-in has no elements
 between steps, so the view has the segment's piece in its place.
@@ -74,9 +74,7 @@ class GeminiOptimizerView(OptimizerView):
                 )
                 own_state = adam.state.get(wrapper.id_to_fake_params.get(key))
                 if own_state:
-                    step = own_state.get(_STEP, group_step)
-                    state[key] = {_STEP: None} | own_state
-                    state[key][_STEP] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+                    state[key] = _in_stored_form(own_state, group_step)
         super().__init__(adam, params=params, state=state, settings=settings)
 
         self._loss_scaler = getattr(wrapper.mix_precision_mixin, "grad_scaler", None)  # Only fp16 has one.
@@ -94,7 +92,8 @@ class GeminiOptimizerView(OptimizerView):
         for group, live_settings, saved_settings in zip(groups, self.settings, settings, strict=True):
             _warn_of_another_algorithm(self.type, live_settings, saved_settings)
             only_for_torch = live_settings.keys() - group.keys()
-            group.update(keeper.keep(group, {k: v for k, v in saved_settings.items() if k not in only_for_torch}))
+            own_settings = {name: value for name, value in saved_settings.items() if name not in only_for_torch}
+            group.update(keeper.keep(group, own_settings))
             group.pop(_STEP, None)
 
         for param in self.params:
@@ -121,6 +120,12 @@ class GeminiOptimizerView(OptimizerView):
             else:
                 state[name] = int(value)
         return state
+
+
+def _in_stored_form(state: dict[Any, Any], group_step: int | None) -> dict[Any, Any]:
+    """A parameter's state with a tensor for its step count, which is its group's if it has none of its own."""
+    step = torch.tensor(state.get(_STEP, group_step), dtype=torch.float32, device="cpu")
+    return {_STEP: step} | {name: value for name, value in state.items() if name != _STEP}
 
 
 def _warn_of_another_algorithm(name: str, live: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ def tensor_parallel_part(owner: Any, parameter: Any) -> TensorParallelPart:
 
 
 def _part_by_function(owner: Any, parameter: Any) -> TensorParallelPart:
-    """A fused layer has only a function that cuts its part from a full tensor. That is given each dimension's indices."""
+    """A fused layer has only a function that cuts its part from a full tensor. It is tried on each dimension."""
     ranks = dist.get_world_size(getattr(owner, "process_group", None))
     for dim, length in enumerate(parameter.shape):
         probe_shape = [1] * parameter.ndim
