@@ -65,6 +65,12 @@ def test_layerzero_gives_clean_names_and_takes_the_old_ones(tmp_path):
         assert_same_items(torch.load(run.with_suffix(".pt"))["model"], FULL)
 
 
+def test_a_dict_of_the_users_own_keeps_the_wrappers_name(run):
+    state = {"notes": {WRAPPED: {"a": 1}, f"b.{WRAPPED}.c": counting(2)}}
+    streamckpt.save(run, state)
+    assert_same(streamckpt.load(run).state, state)
+
+
 @pytest.mark.parametrize(
     ("dims", "parts", "order"),
     [

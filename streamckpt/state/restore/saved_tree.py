@@ -10,9 +10,10 @@ from typing import Any
 from streamckpt.base.errors import CorruptCheckpointError, UsageError
 from streamckpt.base.text import list_some, printable
 from streamckpt.engine.run.metadata_io import DAMAGE_ADVICE, META
-from streamckpt.format.entries import Entry, Link, Module, Optimizer, Tensor, Value
+from streamckpt.format.entries import Container, Entry, Link, Module, Optimizer, Tensor, Value
 from streamckpt.format.names import (
     INTERNAL_KEYS,
+    ONCE_STORED_WRAPPER,
     EntryPath,
     current_name,
     current_path,
@@ -141,8 +142,12 @@ class SavedTree:
 
         linked_paths = {entry.target for entry in self.catalog.entries if type(entry) is Link}
         renamer = _Renamer(rename, self.catalog.entries) if rename else None
+        # A dict of the user's own may have any key.
+        is_users_key = any(
+            type(each) is Container and ONCE_STORED_WRAPPER in each.keys for each in self.catalog.entries
+        )
         for number, entry in enumerate(self.catalog.entries):
-            path = current_path(entry.path)
+            path = entry.path if is_users_key else current_path(entry.path)
             node = self._insert(number, entry, renamer.apply(path) if renamer else path)
             if entry.path in linked_paths:
                 self._link_targets[entry.path] = node
