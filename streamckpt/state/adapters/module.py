@@ -135,7 +135,11 @@ class ModuleView:
         implied_casts: The (saved, live) changes of dtype that a restore makes without `cast=True`.
         optional: The items that a checkpoint may lack, since the framework's own `state_dict()` leaves them out.
         state_dict_dtypes: The dtype that the framework's own `state_dict()` gives an item, if not the item's.
+        has_outline: Whether a subclass reads only the plain state dict, the parameters, and what `outline_facts`
+            covers. A save can then reuse the work of the last one, as it does for this class itself.
     """
+
+    has_outline = False
 
     def __init__(
         self, tree: ModuleTree, describers: Mapping[type, Describer], state_dict: dict[str, Any] | None = None
@@ -187,6 +191,11 @@ class ModuleView:
         state_dict = self.state_dict_to_load(restored)
         if not is_load_idle(self.module, state_dict):
             self.module.load_state_dict(state_dict)
+
+    @classmethod
+    def outline_facts(cls, tree: ModuleTree) -> Any:
+        """For a subclass that `has_outline`: a value that changes whenever its layouts or names would."""
+        return None
 
     def items_to_save(self) -> Mapping[EntryPath, Any]:
         """`items` as a save takes them. A rank may have elements that a restore must fill, but that are out of date."""

@@ -16,7 +16,7 @@ StatefulReading = tuple[Any, OptimizerView | None]
 
 
 class ModuleReading(NamedTuple):
-    """A model, read only as far as its state dict. That is None if a framework has sharded it, and reads it itself."""
+    """A model, read only as far as its state dict. That is None if a framework reads it in its own way."""
 
     survey: ModuleSurvey
     state_dict: dict[str, Any] | None
@@ -36,7 +36,8 @@ class StateReader:
     def read_module_ahead(self, module: nn.Module) -> ModuleReading:
         if id(module) not in self._modules:
             survey = registry.survey_module(module)
-            state_dict = plain_state_dict(module) if survey.view_class is ModuleView else None
+            has_outline = survey.view_class is ModuleView or survey.view_class.has_outline
+            state_dict = plain_state_dict(module) if has_outline else None
             self._modules[id(module)] = ModuleReading(survey, state_dict)
         return self._modules[id(module)]
 

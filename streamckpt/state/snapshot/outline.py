@@ -2,7 +2,7 @@
 
 Two states with equal outlines are captured as the same entries. An outline is made by the capture's own walk, except
 that the tensors of a module or an optimizer are not visited one by one. It is only made of common things, which are
-plain tensors, DTensors, wrapped weights and arrays, outside any framework's own sharding. For all else there is the
+plain tensors, DTensors, wrapped weights and arrays, in modules whose view has an outline. For all else there is the
 full capture.
 """
 
@@ -128,6 +128,7 @@ class OutlineWalker(StateWalker):
             [node[1:] for node in tree.nodes],
             list(map(type, tree.modules)),
             list(state_dict),
+            (survey.view_class, survey.view_class.outline_facts(tree)),
             [tuple(table.keys()) for table in parameter_tables],  # A scripted module's table is no iterable.
             [describer.settings(submodule) for _, submodule, describer in described],
         )
@@ -150,15 +151,15 @@ class _OptimizerOutliner(OptimizerWalker):
         return [[] for _ in views]
 
     def walk_parameters(self, view: OptimizerView, tensors: list[OptimizedTensor], first_group: int) -> None:
-        if view.is_flat:
-            raise NoOutlineError
         states = [view.state.get(parameter.key) for parameter in view.params]
         self._found.facts += (
             view.changes_only_in_step(),
-            [(parameter.group, parameter.local) for parameter in view.params],
+            [(parameter.group, parameter.local, parameter.elements, parameter.is_master) for parameter in view.params],
             [None if state is None else tuple(state) for state in states],
         )
         self._found.tensors += [parameter.tensor for parameter in view.params]
+        if view.is_flat:
+            self._found.tensors += [parameter.stands_for for parameter in view.params]
         self._found.tensors += itertools.chain.from_iterable(state.values() for state in states if state)
 
 

@@ -7,6 +7,9 @@ from one capture to the next, so a state that replaces its tensors is followed l
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +28,14 @@ from streamckpt.state.snapshot.recorder import CapturedState, TensorViews
 _NONE = Raw(b"null")
 
 
+class _Part(NamedTuple):
+    """A view of a storage, as the arguments of `as_strided`."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
 class _Source(NamedTuple):
     """Where a tensor entry's memory is found among an outline's local tensors."""
 
@@ -32,6 +43,7 @@ class _Source(NamedTuple):
     tensor: int | None  # None if this rank holds no element of it.
     deferred: bool
     requires_grad: bool
+    parts: tuple[_Part, ...] = ()  # The views of that tensor's storage, unless the tensor itself is the one view.
 
 
 class _Recipe(NamedTuple):
@@ -112,16 +124,19 @@ class Recapturer:
 def _recipe_of(captured: CapturedState, facts: list[Any], walker: OutlineWalker, tensors: TensorOutline) -> _Recipe:
     """Finds each tensor and value of a full capture in the outline that was made with it."""
     numbers = {_place_of(tensor): number for number, tensor in enumerate(tensors.local_tensors)}
+    bases = _Bases(tensors.local_tensors)
     sources = []
     for entry, source in captured.sources.items():
         places = [_place_of(view) for view in source.views]
         if not places:
             sources.append(_Source(entry, None, source.deferred, requires_grad=False))
             continue
-        if len(places) > 1 or places[0] not in numbers:  # The capture has cut it up, or has made a copy.
-            raise NoOutlineError
-        number = numbers[places[0]]
-        sources.append(_Source(entry, number, source.deferred, tensors.local_tensors[number].requires_grad))
+        number = numbers.get(places[0]) if len(places) == 1 else None
+        parts: tuple[_Part, ...] = ()
+        if number is None:  # The capture has cut it up.
+            number = bases.find(source.views)
+            parts = tuple(_Part(view.shape, view.stride(), int(view.storage_offset())) for view in source.views)
+        sources.append(_Source(entry, number, source.deferred, tensors.local_tensors[number].requires_grad, parts))
 
     indices_by_path = {captured.entries[index].entry.path: index for index in captured.values}
     paths = {index: walker.entries[index].path for index in walker.found.values}
@@ -143,6 +158,32 @@ def _recipe_of(captured: CapturedState, facts: list[Any], walker: OutlineWalker,
     )
 
 
+class _Bases:
+    """Finds the tensor of an outline from which views were cut."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._by_storage: dict[Hashable, list[tuple[int, int]]] = {}  # Each tensor's offset and number, ascending.
+        for number, tensor in enumerate(tensors):
+            self._by_storage.setdefault(_storage_of(tensor), []).append((int(tensor.storage_offset()), number))
+        for starts in self._by_storage.values():
+            starts.sort()
+
+    def find(self, views: list[torch.Tensor]) -> int:
+        """The number of the last tensor in their storage that begins at or before the first view."""
+        storage, *others = set(map(_storage_of, views))
+        if others or storage not in self._by_storage:  # The capture has made a copy.
+            raise NoOutlineError
+        starts = self._by_storage[storage]
+        after = bisect.bisect_right(starts, views[0].storage_offset(), key=operator.itemgetter(0))
+        _, number = starts[max(after - 1, 0)]
+        return number
+
+
+def _storage_of(tensor: torch.Tensor) -> Hashable:
+    """A key that is equal for two tensors if `as_strided` can make one of the other."""
+    return id(tensor.untyped_storage()), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
 def _place_of(tensor: torch.Tensor) -> Hashable:
     """A key that is equal for two tensors if they are the same elements of the same memory."""
     view = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
@@ -152,7 +193,7 @@ def _place_of(tensor: torch.Tensor) -> Hashable:
 def _follow(recipe: _Recipe, walker: OutlineWalker, tensors: TensorOutline) -> CapturedState:
     local_tensors = tensors.local_tensors
     sources = {}
-    for entry, number, deferred, requires_grad in recipe.sources:
+    for entry, number, deferred, requires_grad, parts in recipe.sources:
         if number is None:
             sources[entry] = TensorViews([], deferred)
             continue
@@ -160,7 +201,8 @@ def _follow(recipe: _Recipe, walker: OutlineWalker, tensors: TensorOutline) -> C
         wrapper = None if local is tensors.tensors[number] else tensors.tensors[number]
         if requires_grad:
             local = local.detach()
-        sources[entry] = TensorViews([local], deferred, wrapper)
+        views = list(itertools.starmap(local.as_strided, parts)) if parts else [local]
+        sources[entry] = TensorViews(views, deferred, wrapper)
     indices = recipe.value_indices
     return CapturedState(
         entries=recipe.entries,
