@@ -144,6 +144,45 @@ def test_masters_that_were_loaded_first_stay_and_what_cannot_be_saved_is_refused
     passes_on_ranks(2, _load_in_two_calls, run)
 
 
+def _resume_fewer(run):
+    state = build(Setup(layers=2, distributed=True), seed=1)
+    with Checkpointer(run, state) as ckpt:
+        with pytest.warns(streamckpt.CheckpointWarning, match="random state was left"):
+            ckpt.resume()
+        return train(state, ckpt.steps(4))
+
+
+def _train_on_more(run):
+    state = build(Setup(layers=2, pp=2, distributed=True, overlap=True), seed=0)
+    with Checkpointer(run, state) as ckpt:
+        train(state, ckpt.steps(2))
+    return train(state, range(2, 4))
+
+
+def test_a_job_goes_on_with_fewer_ranks(run):
+    expected = passes_on_ranks(4, _train_on_more, run)[0]
+    assert passes_on_ranks(2, _resume_fewer, run)[0] == pytest.approx(expected, rel=2e-3)
+
+
+def _move_scalers(run):
+    setup = Setup(layers=2, experts="sequential", dtype=torch.float16)
+    state = build(setup.but(ep=2, distributed=True), seed=0)
+    train(state, range(3))
+    state["optim"].chained_optimizers[1].grad_scaler.update(found_inf=True)  # As when only the experts overflow.
+    streamckpt.save(run, state)
+    dense, experts = local_state(state)["scalers"]
+    assert dense != experts and dense["scale"] == 128
+
+    for other, expected in ((setup.but(ep=2), [dense, experts]), (setup, [dense])):
+        state = build(other, seed=1)
+        streamckpt.load(run, state)
+        assert_same(local_state(state)["scalers"], expected)
+
+
+def test_each_grad_scaler_of_a_chain_comes_back(run):
+    passes_on_ranks(2, _move_scalers, run)
+
+
 def _resume_on_other_sizes(run):
     state = build(DROPOUT.but(pp=2, layers=2), seed=0)
     with Checkpointer(run, state) as ckpt:

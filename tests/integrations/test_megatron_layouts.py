@@ -1,11 +1,14 @@
 """A model and its optimizer move from layout to layout. Megatron's own dist_checkpointing says what each must hold."""
 
+import multiprocessing
+
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.utils import unwrap_model
 
 import streamckpt
@@ -56,6 +59,7 @@ def _start(folder, setup):
     train(state, range(2))
     streamckpt.save(folder / "0", state)
     records = _records(state["model"], lambda tensor, kind: _held(state["optim"], tensor, kind)[0])
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()  # Megatron's takes seconds to start.
     dist_checkpointing.save(records, str(folder / "oracle"))
     return run_schedule(state["model"], 9, forward_only=True)
 

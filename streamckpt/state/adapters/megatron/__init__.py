@@ -14,7 +14,7 @@ from torch import nn
 from streamckpt.state.adapters.base import Adapter
 from streamckpt.state.adapters.megatron import process_state
 from streamckpt.state.adapters.megatron.model import SILENT_WRAPPERS, FsdpView, MegatronView
-from streamckpt.state.adapters.megatron.optimizer import MegatronOptimizerView
+from streamckpt.state.adapters.megatron.optimizer import MegatronOptimizerView, needs_view
 from streamckpt.state.adapters.module import ModuleView
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView
@@ -42,7 +42,7 @@ class MegatronAdapter(Adapter):
         return all(_chunks_on_a_rank(item) == len(items) for item in items)
 
     def optimizer_view(self, value: Any) -> OptimizerView | None:
-        return MegatronOptimizerView(value) if is_a(value, "megatron", "MegatronOptimizer") else None
+        return MegatronOptimizerView(value) if needs_view(value) else None
 
     def before_load(self, value: Any) -> None:
         if is_a(value, "megatron", "OptimizerParamScheduler"):

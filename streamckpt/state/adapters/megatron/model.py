@@ -43,9 +43,15 @@ _surveys: weakref.WeakKeyDictionary[nn.Module, _Survey] = weakref.WeakKeyDiction
 class MegatronView(ModuleView):
     """The view of one rank's part of a model. Its state dict has the shards, and this adds global names and layouts."""
 
+    has_outline = True
+
+    @classmethod
+    def outline_facts(cls, tree: ModuleTree) -> Any:
+        return _survey_of(tree, _tensors_of(tree))
+
     def read(self) -> None:
         self._read_ahead = self.read_state_dict()  # This comes first, as in `ModuleView.read`.
-        tensors = [(path, *named) for module, _, path in self.tree.nodes for named in own_tensors(module)]
+        tensors = _tensors_of(self.tree)
         _, placement, self._buffers = _survey_of(self.tree, tensors)
         self.tree = self.tree.renamed(placement.global_path, placement.item_paths)
         super().read()
@@ -110,6 +116,8 @@ class MegatronView(ModuleView):
 class FsdpView(MegatronView):
     """The view of a model in one of Megatron's wrappers for FSDP. Under Megatron-FSDP, its items are the masters."""
 
+    has_outline = False
+
     def read(self) -> None:
         super().read()
         self.parameters = [
@@ -135,6 +143,11 @@ class FsdpView(MegatronView):
 
     def _megatron_fsdp(self) -> set[Any]:
         return {fsdp.wrapper_of(parameter) for parameter, _ in self.parameters} - {None}
+
+
+def _tensors_of(tree: ModuleTree) -> list[tuple[EntryPath, str, torch.Tensor]]:
+    """Each parameter and buffer, after the path of its module and its name there."""
+    return [(path, name, tensor) for module, _, path in tree.nodes for name, tensor in own_tensors(module)]
 
 
 def _survey_of(tree: ModuleTree, tensors: list[tuple[EntryPath, str, torch.Tensor]]) -> _Survey:

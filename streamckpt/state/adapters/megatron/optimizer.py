@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.state.adapters.optimizer import PARAMS, OptimizerParameter, OptimizerView, settings_of
+from streamckpt.state.adapters.megatron import fsdp, process_state
+from streamckpt.state.adapters.optimizer import GROUPS, PARAMS, OptimizerParameter, OptimizerView, settings_of
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper, place_step
 from streamckpt.state.compat.class_names import is_a
 
@@ -23,6 +24,17 @@ class _Group(NamedTuple):
 
     inner: Any
     group: dict[str, Any]
+
+
+def needs_view(value: object) -> bool:
+    """Whether this is one of Megatron's optimizers, or a torch optimizer under Megatron-FSDP.
+
+    `fully_shard` gives the latter a hook with which its `state_dict()` never has any state.
+    """
+    if isinstance(value, torch.optim.Optimizer) and process_state.is_imported():
+        groups = getattr(value, GROUPS, None) or ()
+        return any(fsdp.wrapper_of(tensor) is not None for group in groups for tensor in group[PARAMS][:1])
+    return is_a(value, "megatron", "MegatronOptimizer")
 
 
 class MegatronOptimizerView(OptimizerView):
@@ -47,10 +59,20 @@ class MegatronOptimizerView(OptimizerView):
                 if not group[PARAMS]:
                     continue
                 for tensor in group[PARAMS]:
-                    if inner.state.get(tensor):
-                        state[len(params)] = inner.state[tensor]
-                    origin = origins.get(id(tensor), _Origin())
-                    params.append(OptimizerParameter(tensor, len(params), len(self._groups), **origin._asdict()))
+                    key = len(params)
+                    if tensor_state := inner.state.get(tensor):
+                        state[key] = tensor_state
+                    stands_for, elements, is_master = origins.get(id(tensor), _Origin())
+                    params.append(
+                        OptimizerParameter(
+                            tensor,
+                            key,
+                            len(self._groups),
+                            stands_for=stands_for,
+                            elements=elements,
+                            is_master=is_master,
+                        )
+                    )
                 self._groups.append(_Group(inner, group))
 
         settings = [settings_of(group) for _, group in self._groups]
@@ -84,6 +106,13 @@ class MegatronOptimizerView(OptimizerView):
             scaler.load_state_dict(extras[_GRAD_SCALERS][role])
 
 
+class _Bare(NamedTuple):
+    """A torch optimizer with none of Megatron's around it, in the place of one of those."""
+
+    optimizer: torch.optim.Optimizer
+    config: None = None
+
+
 class _Origin(NamedTuple):
     """What a stepped tensor is to the model. These are as in `OptimizerParameter`."""
 
@@ -97,6 +126,8 @@ def _parts_of(optimizer: Any) -> Iterator[Any]:
     if is_a(optimizer, "megatron", "ChainedOptimizer"):
         for part in optimizer.chained_optimizers:
             yield from _parts_of(part)
+    elif isinstance(optimizer, torch.optim.Optimizer):
+        yield _Bare(optimizer)
     elif optimizer.optimizer is not None:
         yield optimizer
 
@@ -116,7 +147,7 @@ def _origins_of(part: Any) -> dict[int, _Origin]:
     elif is_a(part, "megatron", "Float16OptimizerWithFloat16Params"):
         for parameter, master in _pairs(part.float16_groups, part.fp32_from_float16_groups):
             origins[id(master)] = _Origin(parameter, is_master=True)
-    elif not is_a(part, "megatron", "FP32Optimizer"):
+    elif not is_a(part, "megatron", "FP32Optimizer") and not isinstance(part, _Bare):
         raise UnsupportedValueError(f"it is sharded by {type(part).__name__}, which streamckpt does not understand")
     return origins
 

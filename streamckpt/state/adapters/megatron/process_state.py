@@ -13,11 +13,14 @@ _PARALLEL_STATE = "megatron.core.parallel_state"
 _RANDOM = "megatron.core.tensor_parallel.random"
 
 
+def is_imported() -> bool:
+    return _PARALLEL_STATE in sys.modules
+
+
 def is_initialized() -> bool:
-    parallel_state = sys.modules.get(_PARALLEL_STATE)
-    if parallel_state is None or not torch.distributed.is_initialized():
+    if not is_imported() or not torch.distributed.is_initialized():
         return False
-    return bool(parallel_state.model_parallel_is_initialized())
+    return bool(sys.modules[_PARALLEL_STATE].model_parallel_is_initialized())
 
 
 def data_parallel_group() -> Any:
