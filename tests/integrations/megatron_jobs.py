@@ -44,6 +44,7 @@ class Setup:
     dropout: float = 0.0
     distributed: bool = False
     overlap: bool = False
+    gathers_in_step: bool = False
     fsdp: str | None = None  # "torch", or a sharding strategy of Megatron-FSDP.
     on_gpu: bool = False
     transformer_engine: bool = False
@@ -163,6 +164,7 @@ def with_optimizer(setup, config, chunks):
         loss_scale_window=2,
         use_distributed_optimizer=setup.distributed,
         overlap_param_gather=setup.overlap,
+        overlap_param_gather_with_optimizer_step=setup.gathers_in_step,
     )
     optimizer = get_megatron_optimizer(optimizer_config, chunks)
     config.grad_scale_func = optimizer.scale_loss

@@ -17,7 +17,7 @@ from tests.support.runs import steps
 DROPOUT = Setup(dropout=0.1)
 JOBS = {
     "tensor and pipeline": (4, DROPOUT.but(tp=2, pp=2, first_stage_layers=1, dtype=torch.float32)),
-    "virtual stages": (4, DROPOUT.but(pp=2, chunks=2, distributed=True, overlap=True)),
+    "virtual stages": (4, DROPOUT.but(pp=2, chunks=2, distributed=True, overlap=True, gathers_in_step=True)),
     "experts in fp16": (4, DROPOUT.but(pp=2, ep=2, experts="sequential", dtype=torch.float16, distributed=True)),
     "grouped experts": (4, DROPOUT.but(ep=2, etp=2, experts="grouped", layers=2)),
     "distributed fp32": (2, DROPOUT.but(dtype=torch.float32, distributed=True, overlap=True, layers=2)),

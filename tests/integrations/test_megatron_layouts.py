@@ -159,6 +159,23 @@ def test_each_layout_gets_what_megatron_would_load_and_a_merge_is_the_model_at_s
     assert_same_items(safetensors.torch.load_file(tmp_path / "model.safetensors"), weights)
 
 
+def _cast(run):
+    plain = Setup(layers=2, experts="sequential")
+    sharded = plain.but(fsdp="optim_grads_params", distributed=True)
+    state = build(sharded.but(ep=2), seed=0)
+    train(state, range(1))
+    expected = run_schedule(state["model"], 9, forward_only=True)
+    for step, setup in enumerate([plain.but(pp=2), sharded]):
+        streamckpt.save(run, state, step)
+        state = build(setup, seed=step + 1)
+        streamckpt.load(run, state, cast=True)
+        assert run_schedule(state["model"], 9, forward_only=True) == pytest.approx(expected, rel=1e-6)
+
+
+def test_half_precision_moves_from_and_to_megatron_fsdp_with_a_cast(run):
+    passes_on_ranks(2, _cast, run)
+
+
 def _shrink(run):
     setup = Setup(layers=1, tp=2, vocabulary=512)
     streamckpt.save(run, build(setup, seed=0))

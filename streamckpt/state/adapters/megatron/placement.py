@@ -141,6 +141,14 @@ def _records(tree: ModuleTree) -> Iterator[tuple[EntryPath, Any]]:
         asked = path
         group = process_state.data_parallel_group()
         # With this, a layer's number is always in the key, and not among the offsets.
-        for record in ask(metadata={"dp_cp_group": group, "non_homogeneous_layers": True}).values():
+        metadata = {"dp_cp_group": group, "non_homogeneous_layers": True}
+        try:
+            records = ask(metadata=metadata)
+        except AssertionError as error:
+            raise UnsupportedValueError(
+                f"the sharded_state_dict of {type(module).__name__} fails, so nothing says where its tensors lie",
+                remedy="Megatron's own checkpoints need it too. Call it yourself to see why it fails.",
+            ) from error
+        for record in records.values():
             if isinstance(getattr(record, "data", None), torch.Tensor):
                 yield path, record
