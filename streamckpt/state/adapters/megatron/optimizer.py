@@ -45,6 +45,7 @@ class MegatronOptimizerView(OptimizerView):
     """
 
     is_flat = True
+    has_optional_extras = True  # As in Megatron's own load, a grad scaler that was not saved keeps its state.
 
     def __init__(self, optimizer: Any) -> None:
         parts = list(_parts_of(optimizer))
