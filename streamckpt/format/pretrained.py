@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,13 @@ CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
+# The files of a tokenizer or processor, and the model's card and licence. Other text may hold a user's secrets.
+SMALL_FILE = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|normalizer|tekken|audio_tokenizer).*"
+    r"\.(json|txt|jinja|v[0-9]+)"
+    r"|.*(processor|tokenizer|scheduler)_config\.json|.*(vocab|_maps)\.json|vocab-.*|dict\.txt|emoji\.json"
+    r"|.*\.(model|spm|tiktoken|vocab|codes|tokenizer)|README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.(md|txt))?"
+)
 
 MAX_CODE_BYTES = 8 << 20  # Of a model's own code, which is in every checkpoint's meta.json.
 PEFT_PREFIX = "base_model.model."  # What a PeftModel, and an adapter's file, put before the base model's keys.
@@ -88,12 +96,22 @@ class HubTensor(Struct, frozen=True, omit_defaults=True, gc=False):
     step: _NonNegative = 0
 
 
+class Placeholder(Struct, frozen=True, gc=False):
+    """A tensor of the hub's files that the module has no use for. It has one `value` throughout."""
+
+    key: str
+    like: str  # The key of the module's tensor whose shape and dtype it has.
+    value: Literal[0, 1]
+
+
 class HubLayout(Struct, frozen=True, omit_defaults=True, gc=False):
     """How the files of `save_pretrained` differ from the state dict. A key that is not mentioned stays as it is."""
 
     renamed: KeyPairs = ()  # The (key, key in the files) pairs.
     derived: tuple[HubTensor, ...] = ()  # These take the place of the tensors that they are made from.
     dropped: tuple[str, ...] = ()
+    placeholders: tuple[Placeholder, ...] = ()
+    is_required: bool = False  # Whether the module is of another library, so that transformers cannot load its keys.
 
 
 class PeftAdapter(Struct, frozen=True, gc=False):

@@ -7,9 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from streamckpt.api.checkpointer import Checkpointer
+from streamckpt.base.errors import warn_in_background
+from streamckpt.base.text import printable
 from streamckpt.state.values.containers import map_leaves
+from streamckpt.storage.masking import mask_urls_in
 
 
 class Bookkeeping:
@@ -67,6 +71,17 @@ def share_records(records: Any, broadcast: Callable[[Any], Any], device: torch.d
     return map_leaves(received, to_device)
 
 
+def tell(message: str) -> None:
+    """Warns, on the first rank only. It never raises, since the other ranks would then be left waiting."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        warn_in_background(message)
+
+
+def shown(url: str) -> str:
+    """A path or URL for a message, without credentials."""
+    return printable(mask_urls_in(url))
+
+
 def make_checkpointer(url: Any, state: Mapping[str, Any], options: Mapping[str, Any]) -> Checkpointer:
     """A Checkpointer for a loop that a framework drives.
 
@@ -103,6 +118,13 @@ def wait_until_stored(checkpointer: Checkpointer, step: int) -> bool:
             return job.uploads.saved_step() == step
 
         return all(job.ranks.gather(f"waiting for the save of step {step}", is_stored, bool))
+
+
+def commit_last_save(checkpointer: Checkpointer, step: int) -> None:
+    """Collective. Saves `step` and waits for the commit. A failure is raised on all ranks."""
+    checkpointer.save(step)
+    with checkpointer._lifetime.using() as job:
+        job.ranks.agree(f"waiting for the save of step {step}", job.uploads.settle)
 
 
 def numeric_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from streamckpt.integrations._shared import (
     on_any_rank,
     schedule_save,
     share_records,
+    tell,
     wait_until_stored,
 )
+from streamckpt.integrations._stored_run import StoredRun
 from streamckpt.job.backlog import warn_of_small_limit
 from streamckpt.job.schedule import Interval
 from streamckpt.state.live import data_position
@@ -40,7 +42,6 @@ try:
     from streamckpt.integrations._trainer.restoring import OPTIMIZATION_ENTRIES, restore_start, warn_of_dropped_snapshot
     from streamckpt.integrations._trainer.start import Start, choose_start
     from streamckpt.integrations._trainer.stock_folder import load_stock_weights
-    from streamckpt.integrations._trainer.stored_run import StoredRun
 except ImportError as error:
     raise MissingExtraError(f"{error}.", remedy="Install streamckpt's transformers extra.") from error
 
@@ -202,7 +203,7 @@ class Trainer(UrlAwareTrainer):
         self._best_step.take_over(start)
         records.start_reading()
         if self.args.save_only_model and self.is_deepspeed_enabled:
-            notices.tell("save_only_model has no effect, since a DeepSpeed engine is saved with its optimizer.")
+            tell("save_only_model has no effect, since a DeepSpeed engine is saved with its optimizer.")
         elif self.args.save_only_model:
             for name in OPTIMIZATION_ENTRIES:
                 self._saved_entries.pop(name, None)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from msgspec.structs import replace
 
 from streamckpt.base.errors import CorruptCheckpointError, UsageError
 from streamckpt.base.text import list_some, printable
+from streamckpt.convert.exporters.source import TensorInMemory
 from streamckpt.convert.exporters.weights import Weights
 from streamckpt.engine.read.rearranged import RearrangedTensor, stored_bases
 from streamckpt.engine.read.whole_tensors import TensorSource
 from streamckpt.format.pretrained import SERIES_NUMBER, HubLayout, HubTensor, Stored, View
+from streamckpt.state.tensors.bits import DTYPES
 
 _MAX_SERIES = 1 << 20
 _OWN_KEYS_REMEDY = "Use format='safetensors', which keeps the model's own keys."
@@ -27,6 +30,12 @@ def in_hub_layout(weights: Weights, layout: HubLayout) -> dict[str, TensorSource
             if any(base.key in weights for base in bases):  # Else they are tied to others, or are not selected.
                 derived.append((hub_key, RearrangedTensor(view, weights, _common_dtype(hub_key, bases, weights))))
                 left_out.update(base.key for base in bases)
+
+    for placeholder in layout.placeholders:
+        like = weights.get(placeholder.like)
+        if like is not None:
+            filled = torch.full(like.shape, placeholder.value, dtype=DTYPES[like.dtype])
+            derived.append((placeholder.key, TensorInMemory(filled)))
 
     new_keys = dict(layout.renamed)
     kept = [(new_keys.get(key, key), tensor) for key, tensor in weights.items() if key not in left_out]

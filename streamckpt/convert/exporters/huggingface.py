@@ -14,7 +14,7 @@ from streamckpt.convert.exporters.source import ExportSource
 from streamckpt.convert.exporters.weights import choose_module, find_ties, selected_leaves, weights_of, without
 from streamckpt.format.entries import Container, Module, Tensor
 from streamckpt.format.names import dotted, show_path, starts_with
-from streamckpt.format.pretrained import DEFAULT_ADAPTER, HubLayout, PeftAdapter
+from streamckpt.format.pretrained import CONFIG_FILE, DEFAULT_ADAPTER, HubLayout, PeftAdapter
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.restore.saved_tree import SavedNode
 
@@ -46,7 +46,10 @@ def fill(folder: ModelFolder, source: ExportSource) -> None:
             f"from_pretrained takes both, but a server may not. For the hub's, {_OWN_SAVE_REMEDY}"
         )
     folder.add_weights(in_hub_layout(without(ties, weights), module.hub_layout or HubLayout()), ties={})
-    pretrained.add_configs(folder, source, module, weights)
+    if module.config:
+        pretrained.add_configs(folder, source, module, weights)
+    else:
+        warn(f"The checkpoint has no {CONFIG_FILE}. For from_pretrained, put the model's own beside the weights.")
     pretrained.add_side_files(folder, source, module)
 
 
@@ -65,7 +68,7 @@ def _choose_model(source: ExportSource) -> tuple[SavedNode, Module]:
     models = list(_models_below(source, outer))
     if not models:
         raise UsageError(
-            "The selected entries have no model of transformers or PEFT.",
+            "The selected entries have no model of transformers or PEFT, nor one that torchtitan's manager saved.",
             remedy="Choose one with only=, or use format='safetensors'.",
         )
     if len(models) > 1:
@@ -87,7 +90,7 @@ def _choose_model(source: ExportSource) -> tuple[SavedNode, Module]:
 def _models_below(source: ExportSource, node: SavedNode) -> Iterator[tuple[SavedNode, Module]]:
     """The outermost Hugging Face models at or below `node` that have any selected entry."""
     module = joined_module(source.saved, node)
-    if module is None or not (module.config or module.adapter_config or module.export_problem):
+    if module is None or not (module.config or module.hub_layout or module.adapter_config or module.export_problem):
         for child in node.children.values():
             yield from _models_below(source, child)
     elif any(selected_leaves(source, node)):

@@ -26,6 +26,7 @@ def joined_module(saved: SavedTree, node: SavedNode | None) -> Module | None:
         first,
         float32_beside_float16=_union(part.float32_beside_float16 for part in parts),
         float32_beside_bfloat16=_union(part.float32_beside_bfloat16 for part in parts),
+        export_problem=next((part.export_problem for part in parts if part.export_problem), None),
         hub_layout=_join_layouts([part.hub_layout for part in parts]),
         adapter_keys=_union(part.adapter_keys for part in parts),
         other_adapters=tuple(_join_adapter(adapter, parts) for adapter in first.other_adapters),
@@ -41,6 +42,8 @@ def _join_layouts(layouts: list[HubLayout | None]) -> HubLayout | None:
         renamed=_union(layout.renamed for layout in known),
         derived=_union(layout.derived for layout in known),
         dropped=_union(layout.dropped for layout in known),
+        placeholders=_union(layout.placeholders for layout in known),
+        is_required=known[0].is_required,
     )
 
 

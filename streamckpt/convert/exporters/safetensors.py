@@ -22,7 +22,7 @@ from streamckpt.storage import Storage
 def write_one_file(source: ExportSource, out: Storage, file: str, overwrite: bool) -> None:
     """Writes the weights alone, into `file` in the folder `out`."""
     node = choose_module(source)
-    weights, ties = _as_written(source, joined_module(source.saved, node), weights_of(source, node))
+    weights, ties = _as_written(source, _description_of(source, node), weights_of(source, node))
     source.progress.begin(sum(map(nbytes_of, weights.values())))
     blocks = functools.partial(file_blocks, source, weights, ties)
     source.runtime.run(write_file(out, file, blocks, overwrite=overwrite))
@@ -31,7 +31,7 @@ def write_one_file(source: ExportSource, out: Storage, file: str, overwrite: boo
 def fill(folder: ModelFolder, source: ExportSource) -> None:
     """Adds the weights and what is attached. A Hugging Face model also gets what `from_pretrained` needs."""
     node = choose_module(source)
-    module = joined_module(source.saved, node)
+    module = _description_of(source, node)
     if module is not None and module.adapter_config:
         _add_peft_model(folder, source, node, module)
         return
@@ -43,6 +43,14 @@ def fill(folder: ModelFolder, source: ExportSource) -> None:
     if module is not None and module.config:
         pretrained.add_configs(folder, source, module, weights)
     pretrained.add_side_files(folder, source, module)
+
+
+def _description_of(source: ExportSource, node: SavedNode) -> Module | None:
+    """The module's entry, unless its configs go only with the hub's keys, which this format does not write."""
+    module = joined_module(source.saved, node)
+    if module is not None and module.hub_layout is not None and module.hub_layout.is_required:
+        return None
+    return module
 
 
 def _as_written(source: ExportSource, module: Module | None, weights: Weights) -> tuple[FileWeights, Ties]:

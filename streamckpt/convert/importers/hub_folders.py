@@ -19,6 +19,7 @@ from streamckpt.format.pretrained import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     MAX_CODE_BYTES,
+    SMALL_FILE,
     TEMPLATES_FOLDER,
     HubLayout,
     KeyPairs,
@@ -36,13 +37,6 @@ _WEIGHTS = re.compile(
     r"(?P<index>\.index(\.(?P<index_variant>[^.]+))?\.json)?"
 )
 _ADAPTER_IN_KEY = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # PEFT leaves this out of its files' keys.
-# The files of a tokenizer or processor, and the model's card and licence. Other text may hold a user's secrets.
-_SMALL_FILE = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|normalizer|tekken|audio_tokenizer).*"
-    r"\.(json|txt|jinja|v[0-9]+)"
-    r"|.*(processor|tokenizer|scheduler)_config\.json|.*(vocab|_maps)\.json|vocab-.*|dict\.txt|emoji\.json"
-    r"|.*\.(model|spm|tiktoken|vocab|codes|tokenizer)|README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.(md|txt))?"
-)
 
 # What is looked for where a folder cannot be listed.
 USUAL_NAMES = (
@@ -216,7 +210,7 @@ def _take_code(folder: Folder) -> KeyPairs:
 
 def attach_small_files(source: ImportSource, name: str, folder: Folder) -> None:
     """Attaches the tokenizer's files and the like under `name`. What exceeds an attachment's limit is left behind."""
-    candidates = [(folder, file, file) for file in folder.untaken() if _SMALL_FILE.fullmatch(file)]
+    candidates = [(folder, file, file) for file in folder.untaken() if SMALL_FILE.fullmatch(file)]
     if _has_own_tokenizer_code(folder):
         code = [file for file in folder.untaken() if re.fullmatch(r"(tokenization|.*processing)_\w+\.py", file)]
         candidates += [(folder, file, file) for file in code]
@@ -236,7 +230,7 @@ def attach_small_files(source: ImportSource, name: str, folder: Folder) -> None:
 
 
 def _has_own_tokenizer_code(folder: Folder) -> bool:
-    configs = [name for name in folder.untaken() if name.endswith("_config.json") and _SMALL_FILE.fullmatch(name)]
+    configs = [name for name in folder.untaken() if name.endswith("_config.json") and SMALL_FILE.fullmatch(name)]
     return any(b'"auto_map"' in (folder.path / name).read_all() for name in configs)
 
 

@@ -5,7 +5,7 @@ Other tools store only the dicts, and not what kind of object each came from.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -80,22 +80,43 @@ def as_optimizer(value: object) -> dict[str, Any] | None:
     return value
 
 
-def _unflatten_optimizer(flat: dict[str, Any]) -> dict[str, Any]:
+def _unflatten_optimizer(flat: dict[str, Any]) -> dict[str, Any] | None:
     """Undoes DCP's `flatten_optimizer_state_dict`, whose keys are like "state.fc.weight.exp_avg".
 
     That form gives each parameter its own copy of its group's settings, so equal settings make one group again.
+    Returns None if some state belongs to no parameter that has settings, since an optimizer has no place for that.
     """
-    sections: dict[str, dict[str, dict[str, Any]]] = {STATE: {}, GROUPS: {}}
+    settings_by_parameter: dict[str, dict[str, Any]] = {}
     for key, value in flat.items():
         section, _, rest = key.partition(".")
-        parameter, _, field = rest.rpartition(".")
-        sections[section].setdefault(parameter, {})[field] = value
+        if section == GROUPS:
+            parameter, _, field = rest.rpartition(".")
+            settings_by_parameter.setdefault(parameter, {})[field] = value
+
+    state: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, rest = key.partition(".")
+        if section == STATE and not _insert_state(state, rest.split("."), value, settings_by_parameter):
+            return None
 
     group_of_settings: dict[str, dict[str, Any]] = {}
-    for parameter, settings in sections[GROUPS].items():
+    for parameter, settings in settings_by_parameter.items():
         group = group_of_settings.setdefault(repr(settings), settings | {PARAMS: []})
         group[PARAMS].append(parameter)
-    return {STATE: sections[STATE], GROUPS: list(group_of_settings.values())}
+    return {STATE: state, GROUPS: list(group_of_settings.values())}
+
+
+def _insert_state(state: dict[str, Any], parts: list[str], value: Any, parameters: Container[str]) -> bool:
+    """Puts `value` below the parameter whose name `parts` begin with. A parameter's state may be nested dicts."""
+    for length in range(len(parts) - 1, 0, -1):
+        parameter = ".".join(parts[:length])
+        if parameter in parameters:
+            container = state.setdefault(parameter, {})
+            for part in parts[length:-1]:
+                container = container.setdefault(part, {})
+            container[parts[-1]] = value
+            return True
+    return False
 
 
 def entry_paths(keys: Iterable[str]) -> dict[str, EntryPath]:

@@ -20,11 +20,11 @@ from streamckpt.base.checks import ChosenStep
 from streamckpt.base.errors import CheckpointError, warn
 from streamckpt.format.records import Attempt
 from streamckpt.integrations._shared import on_any_rank
+from streamckpt.integrations._stored_run import ADOPTED_FROM, StoredRun, without_pattern_warnings
 from streamckpt.integrations._trainer.options import best_metric_name
 from streamckpt.integrations._trainer.restoring import Entries, restore_start
 from streamckpt.integrations._trainer.start import Start
 from streamckpt.integrations._trainer.stock_folder import is_stock_folder
-from streamckpt.integrations._trainer.stored_run import ADOPTED_FROM, StoredRun, without_pattern_warnings
 from streamckpt.storage.masking import mask_urls_in
 
 # How the Checkpointer that stores adopted weights differs from the Trainer's. Above all it deletes nothing, since

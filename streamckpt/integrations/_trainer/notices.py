@@ -5,24 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from streamckpt.base.errors import warn_in_background
 from streamckpt.base.text import list_some, printable
-from streamckpt.storage.masking import mask_urls_in
+from streamckpt.integrations._shared import shown, tell
 
 OptimizerSettings = list[dict[str, Any]]  # For each parameter group.
-
-
-def tell(message: str) -> None:
-    """Warns, on the first rank only. It never raises, since the other ranks would then be left waiting."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        warn_in_background(message)
-
-
-def shown(url: str) -> str:
-    """A path or URL for a message, without credentials."""
-    return printable(mask_urls_in(url))
 
 
 def name_model(model: Any) -> str:

@@ -13,8 +13,8 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from streamckpt.integrations._shared import shown, tell
 from streamckpt.integrations._trainer.callbacks import intercepting
-from streamckpt.integrations._trainer.notices import shown, tell
 from streamckpt.integrations._trainer.output_dir import is_remote
 from streamckpt.integrations._trainer.stock_folder import is_stock_folder
 

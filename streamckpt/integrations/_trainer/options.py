@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from streamckpt.base.text import first_line, printable
-from streamckpt.integrations._trainer.notices import shown, tell
+from streamckpt.integrations._shared import shown, tell
 from streamckpt.state.values.attachments import prepare_attachments
 
 _TOKENIZER = "tokenizer"  # The name under which a tokenizer or processor is attached.

@@ -9,9 +9,9 @@ from typing import Any
 
 from streamckpt.api.checkpointer import Checkpointer
 from streamckpt.base.errors import StateMismatchError, UsageError
-from streamckpt.integrations._trainer.notices import shown, tell
+from streamckpt.integrations._shared import shown, tell
+from streamckpt.integrations._stored_run import StoredRun
 from streamckpt.integrations._trainer.start import Start
-from streamckpt.integrations._trainer.stored_run import StoredRun
 
 Entries = dict[str, Any]  # The state that a Checkpointer was given. It reads that afresh at each call.
 

@@ -11,9 +11,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from streamckpt.base.checks import ChosenStep, check_chosen_step
 from streamckpt.base.errors import CheckpointNotFoundError
 from streamckpt.base.text import name_steps
-from streamckpt.integrations._trainer.notices import shown, tell
+from streamckpt.integrations._shared import shown, tell
+from streamckpt.integrations._stored_run import StoredRun
 from streamckpt.integrations._trainer.stock_folder import is_stock_folder
-from streamckpt.integrations._trainer.stored_run import StoredRun
 from streamckpt.storage import is_local
 
 _WHAT_BECOMES_OF_THEM = (

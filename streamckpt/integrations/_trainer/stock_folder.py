@@ -24,7 +24,7 @@ from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEI
 from streamckpt.base.errors import CheckpointNotFoundError, StateMismatchError
 from streamckpt.base.text import list_some, printable
 from streamckpt.format.pretrained import PEFT_PREFIX
-from streamckpt.integrations._trainer.notices import shown, tell
+from streamckpt.integrations._shared import shown, tell
 
 _ADAPTER_FILES = (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
 

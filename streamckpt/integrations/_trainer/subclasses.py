@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from streamckpt.integrations._trainer.notices import tell
+from streamckpt.integrations._shared import tell
 from streamckpt.integrations._trainer.output_dir import is_remote
 
 # The methods by which a subclass may add files to a `checkpoint-N` folder.

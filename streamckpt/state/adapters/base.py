@@ -31,6 +31,8 @@ class Adapter:
         engines: Objects that keep more of the training state than their `state_dict()` has. They must be at the top
             level of the state, and are passed to `engine_parts` and `warn_before_saving`.
         described: The modules that are passed to `describe`.
+        shared_by_keys: Objects whose `state_dict()` is this rank's share of one dict, in which a key means the same on
+            every rank that has it. It is all of their state, so no optimizer inside them is saved beside it.
         unresumable_loaders: Data loaders whose `state_dict()` cannot be trusted to bring back their position.
         mixin_modules: Prefixes of the Python modules whose classes the framework mixes into the class of a module.
         hook_modules: Prefixes of the Python modules that define the hooks which the framework registers on a module.
@@ -43,10 +45,15 @@ class Adapter:
     wrappers: tuple[Wrapper, ...] = ()
     engines: frozenset[ClassName] = frozenset()
     described: frozenset[ClassName] = frozenset()
+    shared_by_keys: frozenset[ClassName] = frozenset()
     unresumable_loaders: frozenset[ClassName] = frozenset()
     mixin_modules: tuple[str, ...] = ()
     hook_modules: tuple[str, ...] = ()
     added_attributes: tuple[str, ...] = ()
+
+    def parts(self, value: Any) -> list[Any] | None:
+        """The modules or the optimizers that `value` only holds together, as a `Parts` would. Else None."""
+        return None
 
     # Modules
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from streamckpt.state.adapters import (
     megatron,
     stand_in,
     torch_wrappers,
+    torchtitan,
     unsupported,
 )
 from streamckpt.state.adapters.base import Adapter
@@ -38,11 +39,23 @@ ADAPTERS: list[Adapter] = [
     megatron.MegatronAdapter(),
     gemini.GeminiAdapter(),
     layerzero.LayerZeroAdapter(),
+    torchtitan.TorchtitanAdapter(),
     huggingface.HuggingFaceAdapter(),
     accelerate.AccelerateAdapter(),
     stand_in.StandInAdapter(),
     unsupported.UnsupportedAdapter(),
 ]
+
+
+def parts_of(value: Any) -> Sequence[Any] | None:
+    """The modules or the optimizers in a `Parts`, or in a framework's own kind of that. None for any other value."""
+    if isinstance(value, Parts):
+        return value.parts
+    for adapter in ADAPTERS:
+        parts = adapter.parts(value)
+        if parts is not None:
+            return parts
+    return None
 
 
 # Modules
@@ -195,6 +208,11 @@ def before_load(value: Any) -> None:
     """Readies an object that is no module for its `load_state_dict`."""
     for adapter in ADAPTERS:
         adapter.before_load(value)
+
+
+def is_shared_by_keys(value: object) -> bool:
+    """Whether this object's state dict is a rank's share of one dict. See `Adapter.shared_by_keys`."""
+    return any(is_any_of(value, adapter.shared_by_keys) for adapter in ADAPTERS)
 
 
 def is_unresumable_loader(loader: object) -> bool:

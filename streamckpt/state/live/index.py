@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from streamckpt.state.live.reader import StatefulReading, StateReader
 from streamckpt.state.tensors.bits import ORDINARY_TYPES
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.values.container_types import items_of
-from streamckpt.state.values.containers import Parts, holds_live, is_stateful
+from streamckpt.state.values.containers import holds_live, is_stateful
 from streamckpt.state.values.repetition import RepetitionCheck
 from streamckpt.state.values.value_types import VALUE_CODEC
 
@@ -94,26 +94,35 @@ def modules_in(value: object) -> list[nn.Module] | None:
     return None
 
 
-def _parts_of(value: object) -> tuple[Any, ...]:
-    return value.parts if isinstance(value, Parts) else (value,)
+def _parts_of(value: object) -> Sequence[Any]:
+    parts = registry.parts_of(value)
+    return (value,) if parts is None else parts
 
 
 def read_parts(value: Any, read: Callable[[Any], StatefulReading]) -> tuple[Any, list[OptimizerView]]:
     """Does `StateIndex.read_stateful`, with `read` for each object that is not `Parts`."""
-    if not isinstance(value, Parts):
+    parts = registry.parts_of(value)
+    if parts is None:
         state_dict, view = read(value)
         return state_dict, [] if view is None else [view]
 
     views = []
-    for part in value.parts:
+    for part in parts:
         if is_stateful(part):
             _, part_views = read_parts(part, read)
             views += part_views
-    if len(views) != len(value.parts):
+    if len(views) != len(parts):
         raise UnsupportedValueError("Parts takes only modules, or only optimizers")
     if any(view.extras or inner_optimizers_to_save(view.optimizer, view) for view in views):
         raise UnsupportedValueError("an optimizer in Parts may have no state beyond that of its parameters")
     return None, views
+
+
+def wrapped_optimizers(value: Any, views: list[OptimizerView]) -> dict[str, Any]:
+    """The optimizers inside a stateful object that are saved beside it, by name. `views` are from `read_parts`."""
+    if registry.parts_of(value) is not None or registry.is_shared_by_keys(value):
+        return {}
+    return inner_optimizers_to_save(value, views[0] if views else None)
 
 
 class OptimizedTensor(NamedTuple):

@@ -9,15 +9,21 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import CheckpointError, UsageError
-from streamckpt.format.entries import Container, Module, Optimizer, Value
+from streamckpt.format.entries import Container, Entry, Module, Optimizer, Value
 from streamckpt.format.names import INTERNAL_KEYS, EntryPath, encode_key, show_path
 from streamckpt.format.typed import TENSOR
 from streamckpt.state.adapters import registry
-from streamckpt.state.adapters.optimizer import WRAPPED, inner_optimizers_to_save, load_exactly, parameters_inside
+from streamckpt.state.adapters.optimizer import (
+    WRAPPED,
+    OptimizerView,
+    inner_optimizers_to_save,
+    load_exactly,
+    parameters_inside,
+)
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live import loaders
-from streamckpt.state.live.index import modules_in, name_entry
+from streamckpt.state.live.index import modules_in, name_entry, wrapped_optimizers
 from streamckpt.state.restore.bind_composite import bind_composite, bind_local_shard
 from streamckpt.state.restore.bind_container import ContainerBinder
 from streamckpt.state.restore.bind_leaf import LeafBinder, describe_entry
@@ -26,13 +32,14 @@ from streamckpt.state.restore.bind_module_dict import bind_module_as_dict
 from streamckpt.state.restore.bind_optimizer import bind_optimizer
 from streamckpt.state.restore.bind_optimizer_dict import bind_optimizer_as_dict
 from streamckpt.state.restore.bind_position import bind_loader
+from streamckpt.state.restore.bind_share import bind_share
 from streamckpt.state.restore.bind_stand_in import bind_stand_in
 from streamckpt.state.restore.binding import IN_PLACE, BindContext, Binding, Builder, NameParameters
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.slot_finder import pooled_optimizers
 from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.shards import is_dense
-from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD, holds_live, is_stateful, leaves_in
+from streamckpt.state.values.containers import ABSENT, LOCAL_SHARD, Parts, holds_live, is_stateful, leaves_in
 
 
 class Binder:
@@ -179,8 +186,7 @@ class Binder:
                 return None
             return [bind_loader(self._binding, path, node, live)]
 
-        state_dict, optimizer_views = self._binding.index.read_stateful(live)
-        inner_optimizers = inner_optimizers_to_save(live, optimizer_views[0] if optimizer_views else None)
+        state_dict, optimizer_views, inner_optimizers = self._read_as_saved(node, entry, live)
         # The inner optimizers come first, so that a wrapper's own load_state_dict has the last word.
         loads = [self._bind_inner(path, node, name, inner) for name, inner in inner_optimizers.items()]
 
@@ -190,6 +196,18 @@ class Binder:
             return None
         own_node = _without_child(node, WRAPPED) if inner_optimizers else node
         return [*loads, self._bind_own_state_dict(path, own_node, live, state_dict)]
+
+    def _read_as_saved(
+        self, node: SavedNode, entry: Entry | None, live: Any
+    ) -> tuple[Any, list[OptimizerView], dict[str, Any]]:
+        """The state dict of an object that is no module, its views, and the optimizers that are saved beside it."""
+        is_known_wrapper = registry.parts_of(live) is not None or registry.is_shared_by_keys(live)
+        if is_known_wrapper and type(live) is not Parts and isinstance(entry, Container):
+            # Its state dict was saved as such, by the user or by a version that had no adapter for it.
+            has_inner_optimizers = WRAPPED in node.children
+            return live.state_dict(), [], inner_optimizers_to_save(live, None) if has_inner_optimizers else {}
+        state_dict, views = self._binding.index.read_stateful(live)
+        return state_dict, views, wrapped_optimizers(live, views)
 
     def _bind_inner(self, path: EntryPath, wrapper: SavedNode, name: str, inner: Any) -> Builder | None:
         """Binds an optimizer inside a wrapper. One of a list may have its parameters' state from any in that list."""
@@ -208,7 +226,10 @@ class Binder:
         self._binding.targets.templates.add([*leaves_in(state_dict), *parameters_inside(live)])
         # torch's own classes, such as schedulers, would take any state dict without a word.
         may_adapt = not str(getattr(live.load_state_dict, "__module__", "")).startswith("torch.")
-        build_state_dict = self.bind(path, node, state_dict, BindContext(in_state_dict=True, may_adapt=may_adapt))
+        if registry.is_shared_by_keys(live) and isinstance(state_dict, dict) and node.children:
+            build_state_dict = bind_share(self._binding, self.bind, path, node, state_dict)
+        else:
+            build_state_dict = self.bind(path, node, state_dict, BindContext(in_state_dict=True, may_adapt=may_adapt))
         if build_state_dict is None:
             return None
 

@@ -37,6 +37,10 @@ class Stages:
         """Whether a container has keys that name parameters, so that each stage has saved a share of it."""
         return any(self._has_parameter_in(key) is not None for key in node.children)
 
+    def is_of_a_layer(self, node: SavedNode, key: str) -> bool:
+        """Whether a key of a container names a parameter or has a sharded tensor, so that it belongs to one stage."""
+        return self._has_parameter_in(key) is not None or self._holds_sharded(node.children[key])
+
     def sort_keys(self, node: SavedNode, live_items: dict[str, Any], *, is_own: bool) -> dict[str, bool]:
         """For those of the saved keys that `live_items` lacks whose stage is known: whether they are this rank's."""
         lacking = [key for key in node.children if key not in live_items]

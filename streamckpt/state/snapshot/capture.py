@@ -19,18 +19,12 @@ from streamckpt.format.typed import TENSOR
 from streamckpt.format.values import MAX_DEPTH
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import Describer, ModuleView, PretrainedConfigs
-from streamckpt.state.adapters.optimizer import (
-    OTHER_STATE,
-    PARAMS,
-    WRAPPED,
-    OptimizerView,
-    inner_optimizers_to_save,
-)
+from streamckpt.state.adapters.optimizer import OTHER_STATE, PARAMS, WRAPPED, OptimizerView
 from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live import loaders
 from streamckpt.state.live.data_position import DataPosition
 from streamckpt.state.live.half_restored import refuse_half_restored
-from streamckpt.state.live.index import StateIndex, modules_in, naming_entry
+from streamckpt.state.live.index import StateIndex, modules_in, naming_entry, wrapped_optimizers
 from streamckpt.state.live.reader import StateReader
 from streamckpt.state.snapshot.device_scalars import state_without_waiting
 from streamckpt.state.snapshot.optimizer_walker import OptimizerWalker
@@ -213,7 +207,7 @@ class StateWalker:
     def _walk_state_dict(self, path: EntryPath, value: Any, context: CaptureContext) -> None:
         """Records an optimizer or any other object by its own state dict, and then the optimizers that it wraps."""
         state_dict, optimizer_views = self.read_stateful(value)
-        wrapped = inner_optimizers_to_save(value, optimizer_views[0] if optimizer_views else None)
+        wrapped = wrapped_optimizers(value, optimizer_views)
         _refuse_reserved_keys(state_dict, is_wrapper=bool(wrapped), is_optimizer=bool(optimizer_views))
         if optimizer_views:
             self.walk_optimizers(path, optimizer_views, context._replace(stateful=False))

@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
+from streamckpt.engine.read.rearranged import stored_bases
 from streamckpt.format.pretrained import SERIES_NUMBER, HubLayout, HubTensor, Stored, View
 from streamckpt.state.adapters.huggingface.probing import Disguised
 from streamckpt.state.adapters.huggingface.tracing import ViewTracer
 from streamckpt.state.adapters.module import Shapes
 from streamckpt.state.compat import huggingface_private
 
+Tensors = dict[str, torch.Tensor]
+
 
 def find_hub_layout(model: Any, shapes: Shapes) -> HubLayout:
     """Raises if the conversion does more than to rearrange elements, as a quantizer's does."""
     dropped = [key for key in huggingface_private.keys_not_saved(model) if key in shapes]
-    tracer = ViewTracer()
-    stand_ins = {
-        key: tracer.stand_in(Stored(key, shape))
-        for key, shape in shapes.items()
-        if shape is not None and key not in dropped
-    }
-    # A conversion may ask the model for a parameter's shape, and that of a sharded one is not the full shape.
-    unsharded_model = Disguised(model, get_parameter=stand_ins.__getitem__)
-    with tracer:
-        converted = huggingface_private.convert_to_hub_format(unsharded_model, dict(stand_ins))
 
+    def convert(stand_ins: Tensors) -> Tensors:
+        # A conversion may ask the model for a parameter's shape, and that of a sharded one is not the full shape.
+        unsharded_model = Disguised(model, get_parameter=stand_ins.__getitem__)
+        return huggingface_private.convert_to_hub_format(unsharded_model, dict(stand_ins))
+
+    layout = trace_layout(convert, {key: shape for key, shape in shapes.items() if key not in dropped})
+    return replace(layout, dropped=tuple(dropped))
+
+
+def trace_layout(convert: Callable[[Tensors], Tensors], shapes: Shapes) -> HubLayout:
+    """What `convert` makes of a state dict with these shapes. Raises if it does more than to rearrange elements."""
+    tracer = ViewTracer()
+    stand_ins = {key: tracer.stand_in(Stored(key, shape)) for key, shape in shapes.items() if shape is not None}
+    with tracer:
+        converted = convert(dict(stand_ins))
+
+    placeholders = tuple(filter(None, itertools.starmap(tracer.placeholder_of, converted.items())))
+    for placeholder in placeholders:
+        del converted[placeholder.key]
+    views = {hub_key: tracer.view_of(tensor) for hub_key, tensor in converted.items()}
+    uses = Counter(base.key for view in views.values() for base in stored_bases(view))
     key_by_id = {id(tensor): key for key, tensor in stand_ins.items()}
     renamed = []
     derived = []
     for hub_key, tensor in converted.items():
         key = key_by_id.get(id(tensor))
-        if key is None:
-            derived.append((hub_key, tracer.view_of(tensor)))
+        if key is None or uses[key] > 1:
+            derived.append((hub_key, views[hub_key]))
         elif key != hub_key:
             renamed.append((key, hub_key))
-    return HubLayout(renamed=tuple(renamed), derived=_fold_series(derived), dropped=tuple(dropped))
+    dropped = tuple(key for key in stand_ins if key not in uses)
+    return HubLayout(renamed=tuple(renamed), derived=_fold_series(derived), dropped=dropped, placeholders=placeholders)
 
 
 def _fold_series(views: list[tuple[str, View]]) -> tuple[HubTensor, ...]:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from streamckpt.format.pretrained import Joined, Stored, View, Zeros
+from streamckpt.format.pretrained import Joined, Placeholder, Stored, View, Zeros
 
 # These give the elements of their first argument in the same order, and may copy them to do so.
 _COPYING = frozenset({"contiguous", "clone", "reshape", "flatten"})
 _CHANGING = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"})
+_FILLING: dict[str, Literal[0, 1]] = {"zeros_like": 0, "ones_like": 1}
 
 
 class UntraceableError(Exception):
@@ -29,6 +30,7 @@ class ViewTracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._bases: dict[torch.UntypedStorage, Stored | Zeros | Joined] = {}
+        self._filled: dict[torch.Tensor, tuple[torch.Tensor, Literal[0, 1]]] = {}  # What each is like, and its value.
 
     def stand_in(self, base: Stored | Zeros | Joined) -> torch.Tensor:
         """A new tensor that stands for all of `base`."""
@@ -42,6 +44,16 @@ class ViewTracer(TorchFunctionMode):
         if base is None or tensor.dtype != torch.float32:
             raise UntraceableError
         return View(base, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def placeholder_of(self, key: str, tensor: torch.Tensor) -> Placeholder | None:
+        """The record of a tensor that is a constant in the form of a stored one. None for any other."""
+        if tensor not in self._filled:
+            return None
+        model, value = self._filled[tensor]
+        base = self.view_of(model).base
+        if not isinstance(base, Stored) or base.shape != tensor.shape or tensor.dtype != torch.float32:
+            raise UntraceableError
+        return Placeholder(key, base.key, value)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -62,6 +74,8 @@ class ViewTracer(TorchFunctionMode):
             return self._cat([args[0].unsqueeze(0)]).view(result.shape)
         if name == "new_zeros":
             return self.stand_in(Zeros(tuple(result.shape)))
+        if name in _FILLING:
+            self._filled[result] = (args[0], _FILLING[name])
         if name == "__getitem__":
             return self._pick(*args)
         return result  # Its storage stays unknown, so it can be part of no result.

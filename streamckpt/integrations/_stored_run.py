@@ -1,4 +1,4 @@
-"""Looking into a run from all ranks of a Trainer, and reading its checkpoints beside the Checkpointer."""
+"""Looking into a run from all ranks of a framework's trainer, and reading its checkpoints beside the Checkpointer."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ class StoredRun:
         return Ranks(self._options.get("group"), self._options.get("timeout", DEFAULT_TIMEOUT))
 
     def _ask_rank_zero(self, question: Callable[[Storage], Coroutine[Any, Any, Any]], kind: Any) -> Any:
-        call = "listing the Trainer's run"
+        call = "listing the run"
         ranks = self._ranks()
         with ranks.open(call, self.url, self._options.get("storage_options")) as runtime:
             return ranks.ask_rank_zero(call, lambda: runtime.run(question(runtime.storage)), kind)

@@ -1,0 +1,241 @@
+"""The checkpoint manager. This is the one file that uses the private methods of torchtitan's own."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchtitan.components import checkpointer as stock
+from torchtitan.components.checkpointer.base import DATALOADER, EMA, TRAIN_STATE
+
+from streamckpt.api.checkpointer import Checkpointer
+from streamckpt.api.holding import pin
+from streamckpt.api.listing import Checkpoint
+from streamckpt.api.loading import load
+from streamckpt.base.checks import DEFAULT_TIMEOUT
+from streamckpt.base.errors import ResizeError, StateMismatchError
+from streamckpt.base.text import name_steps
+from streamckpt.integrations._shared import commit_last_save, make_checkpointer, on_any_rank, schedule_save, shown, tell
+from streamckpt.integrations._stored_run import StoredRun, without_pattern_warnings
+from streamckpt.integrations.torchtitan.export import TokenizerFiles, describe_model
+from streamckpt.job.backlog import warn_of_small_limit
+from streamckpt.job.preemption.option import Signals
+from streamckpt.job.schedule import Interval
+from streamckpt.job.settings import Compression
+from streamckpt.sidecar.launch import DaemonOption
+from streamckpt.state.snapshot.options import Overlap
+
+log = logging.getLogger("streamckpt")
+
+_LATEST = -1  # As `load_step`.
+_EXCLUDE_NOTE = (
+    "In torchtitan, exclude_from_loading leaves a state out. After a change of the data-parallel degree, "
+    f"set it to [{DATALOADER!r}] until the next checkpoint, and the data starts anew."
+)
+
+
+class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
+    """torchtitan's checkpoint manager, with its checkpoints written and resumed by streamckpt.
+
+    The run lies in torchtitan's checkpoint folder, beside any checkpoints of its own manager. Those are never deleted,
+    and the latest of them is loaded until the run has anything to resume. The last step is always saved whole. With
+    `last_save_model_only`, torchtitan then also writes its usual export of the model.
+
+    Args:
+        config: The settings. torchtitan's trainer builds the manager from them.
+        **components: The model's parts, the optimizers and the rest, as the trainer passes them to any manager.
+
+    Raises:
+        UsageError: A setting is invalid.
+        CheckpointError: A resume or a save failed. `Checkpointer` lists the subclasses.
+
+    Example:
+        from streamckpt.integrations.torchtitan import CheckpointManager
+
+        def my_recipe():
+            config = llama3_8b()
+            config.checkpointer = CheckpointManager.Config(interval=500, snapshot_every=1)
+            return config
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(stock.CheckpointManager.Config):  # type: ignore[misc]
+        """All of torchtitan's own settings, and these options of `Checkpointer`. `every` saves beside `interval`."""
+
+        every: int | str | None = None
+        snapshot_every: int | str | None = None
+        max_unsaved: int | str | None = None
+        daemon: DaemonOption = None
+        overlap: Overlap = "all"  # The trainer calls `maybe_wait_for_staging` before anything changes a parameter.
+        compression: Compression = "auto"
+        incremental: bool = False
+        signals: Signals = None
+        timeout: float = DEFAULT_TIMEOUT
+
+    def __init__(self, config: Config, **components: Any) -> None:
+        self._checkpointer: Checkpointer | None = None
+        # torchtitan's own code only loads and exports, so it needs no thread and no process group.
+        super().__init__(dataclasses.replace(config, keep_latest_k=0, async_mode="disabled"), **components)
+        self._config = config
+        self._run = StoredRun(self.folder, {"timeout": config.timeout})
+        if self.sd_adapter is not None and not config.load_only:
+            describe_model(components["model_parts"], self.sd_adapter)
+
+    # Loading
+
+    @torch.no_grad()
+    def load(self, step: int = _LATEST) -> bool:
+        """Restores `step` or the latest, from the run or else as torchtitan would. Returns whether it found any."""
+        contents = self._run.contents()
+        own_steps = [stored.step for stored in contents.stored]
+        if step != _LATEST and step not in own_steps and self._has_stock_checkpoint(step):
+            return self._go_back_to_stock(step, own_steps)
+
+        try:
+            resumed = self._load_without_writing(step, own_steps) if self.load_only else self._resume(step, own_steps)
+        except (StateMismatchError, ResizeError, ValueError) as error:  # The last is the data loader's own.
+            error.add_note(_EXCLUDE_NOTE)
+            raise
+        if not resumed:
+            return bool(super().load(step))
+
+        log.info("Resumed step %d from %s.", resumed, shown(self.folder))
+        if EMA in self.states and EMA in self.exclude_from_loading:
+            self.states[EMA].load_state_dict({})  # It starts again from the restored weights.
+        if step == _LATEST:
+            self._warn_of_later_stock_checkpoint(resumed)
+        if not self.load_only:
+            self._make_up_for_export(resumed)
+        return True
+
+    def _resume(self, step: int, own_steps: list[int]) -> int:
+        """Returns the restored step, or 0 if the run has nothing."""
+        checkpointer = self._open()
+        if dist.get_rank() == 0:
+            for stored in own_steps:  # A job may have died before it could pin its last commit.
+                self._pin_if_exempt(stored)
+        left_out = sorted({*self.states, EMA} - self._states_to_load(model_only=False).keys())
+        with without_pattern_warnings():
+            return checkpointer.resume(None if step == _LATEST else step, exclude=left_out, cast=True)
+
+    def _load_without_writing(self, step: int, own_steps: list[int]) -> int:
+        if step == _LATEST and not own_steps:
+            return 0
+        states = self._states_to_load(model_only=False)
+        return load(
+            self.folder, states, None if step == _LATEST else step, cast=True, timeout=self._config.timeout
+        ).step
+
+    def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **options: Any) -> None:
+        """Lets `initial_load_path` name a run of streamckpt, or one of its steps."""
+        if options["from_hf"] or self._is_resumable_checkpoint(checkpoint_id):
+            super()._load_checkpoint(states, checkpoint_id, **options)
+        else:
+            load(checkpoint_id, states, cast=True, timeout=self._config.timeout)
+
+    def _has_stock_checkpoint(self, step: int) -> bool:
+        return bool(self._is_resumable_checkpoint(self._create_checkpoint_id(step)))
+
+    def _go_back_to_stock(self, step: int, own_steps: list[int]) -> bool:
+        if not self.load_only:
+            self._open(overwrite=True)
+            if own_steps:
+                tell(
+                    f"Training goes on from torchtitan's own step-{step}. Its first save abandons "
+                    f"{name_steps(sorted(own_steps))} of {shown(self.folder)}. To keep any, stop now and pin it."
+                )
+        return bool(super().load(step))
+
+    def _warn_of_later_stock_checkpoint(self, resumed: int) -> None:
+        latest = self._find_load_step() if dist.get_rank() == 0 else _LATEST
+        if latest > resumed:
+            tell(
+                f"Step {resumed} is resumed, although torchtitan's own step-{latest} in {shown(self.folder)} is later. "
+                f"To go on from that, pass --resume-step {latest} once."
+            )
+
+    # Saving
+
+    def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        """Ends a step. Returns whether it has started a checkpoint, which a snapshot is not."""
+        if self.load_only:
+            return False
+        if curr_step == 0:  # A seed checkpoint, which either manager can start from.
+            return bool(super()._save(curr_step, last_step))
+
+        checkpointer = self._open()
+        if last_step:
+            commit_last_save(checkpointer, curr_step)
+            if self.last_save_model_only:
+                self._save_last_step(curr_step)
+            return True
+        if self._should_save(curr_step):
+            if self._is_purge_exempt(curr_step):
+                checkpointer.request_save()  # No later step could stand in for it.
+            else:
+                schedule_save(checkpointer)
+        return checkpointer.maybe_save(curr_step) is not None
+
+    def _make_up_for_export(self, step: int) -> None:
+        """A job that died during its export has no step left, after which the trainer would ask for it again."""
+        engine_config = getattr(self.states.get(TRAIN_STATE), "config", None)
+        if not self.last_save_model_only or engine_config is None or step != engine_config.training.steps:
+            return
+        is_missing = dist.get_rank() == 0 and not self._is_valid_checkpoint(self._create_checkpoint_id(step))
+        if on_any_rank(self._open(), "looking for the export", is_missing):
+            self._save_last_step(step)
+
+    def _pin_if_exempt(self, step: int) -> None:
+        if self._is_purge_exempt(step):
+            pin(self.folder, step)
+
+    def _on_commit(self, checkpoint: Checkpoint) -> None:
+        self._pin_if_exempt(checkpoint.step)
+
+    # The Checkpointer
+
+    def _open(self, *, overwrite: bool = False) -> Checkpointer:
+        """Collective. Returns the Checkpointer, which the first call makes and enters."""
+        if self._checkpointer is None:
+            options = self._options() | {"overwrite": overwrite}
+            self._checkpointer = make_checkpointer(self.folder, self.states, options).__enter__()
+        return self._checkpointer
+
+    def _options(self) -> dict[str, Any]:
+        config = self._config
+        stock_names = {field.name for field in dataclasses.fields(stock.CheckpointManager.Config)}
+        own_names = [
+            field.name for field in dataclasses.fields(CheckpointManager.Config) if field.name not in stock_names
+        ]
+        options = {name: getattr(config, name) for name in own_names if getattr(config, name) is not None}
+        options["keep"] = config.keep_latest_k or None
+        options["on_commit"] = self._on_commit
+        tokenizer = TokenizerFiles(getattr(self.sd_adapter, "hf_assets_path", None))
+        if tokenizer.paths:
+            options["attach"] = {"tokenizer": tokenizer}
+        if config.every is None:
+            limit = Interval.of(config.max_unsaved, "max_unsaved")
+            warn_of_small_limit(limit, Interval(steps=config.interval), "interval")
+        return options
+
+    def maybe_wait_for_staging(self) -> None:
+        """Waits until the parameters and the optimizers' state may be changed."""
+        if self._checkpointer is not None:
+            self._checkpointer.fence()
+
+    def maybe_wait_for_saving(self) -> None:
+        """Waits until the save that is under way, if any, is committed."""
+        if self._checkpointer is not None:
+            self._checkpointer.wait()
+
+    def close(self) -> None:
+        """Waits for the pending save. If the trainer is closed because it has raised, its snapshots stay."""
+        checkpointer = self._checkpointer
+        self._checkpointer = None
+        if checkpointer is not None:
+            checkpointer.__exit__(*sys.exc_info())

@@ -1,0 +1,1 @@
+from tests.torchtitan import on_cpu  # noqa: F401
