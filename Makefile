@@ -9,7 +9,7 @@ BUILD := pyproject.toml hatch_build.py streamckpt/format/codec/build.py $(wildca
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
-.PHONY: demo test test-slow test-integrations test-kernel test-stores lint docs bench bench-scale gpu-wheels
+.PHONY: demo test test-slow test-integrations test-torchtitan test-kernel test-stores lint docs bench bench-scale gpu-wheels
 
 demo: .venv/demo-ready
 	$(BIN)/streamckpt demo $(URL)
@@ -22,6 +22,9 @@ test-slow: .venv/dev-ready
 
 test-integrations: .venv/integrations-ready
 	$(BIN)/pytest -n 2 -q tests/integrations $(ARGS)
+
+test-torchtitan: .venv/torchtitan/ready
+	.venv/torchtitan/bin/pytest -n 2 -q tests/torchtitan $(ARGS)
 
 test-kernel: .venv/dev-ready
 	$(BIN)/pytest -n 2 -q tests/kernel $(ARGS)
@@ -81,6 +84,12 @@ gpu-wheels:
 
 .venv/stores/node-ready: | .venv/dev-ready
 	npm install --loglevel=error --no-audit --no-fund --prefix "$(STORES)/node" azurite@3.37.0
+	touch $@
+
+# torchtitan's torch has no small CPU build, so this takes 7 GB.
+.venv/torchtitan/ready: tests/torchtitan/requirements.txt $(BUILD) | .venv/torch-ready
+	$(PYTHON) -m venv .venv/torchtitan
+	.venv/torchtitan/bin/pip install -q --no-compile -r tests/torchtitan/requirements.txt -e ".[s3,torchtitan]"
 	touch $@
 
 # DeepSpeed's build must see the torch that is there. Megatron's own requirements would bring CUDA packages.

@@ -48,7 +48,7 @@ def test_the_public_names_are_as_pinned():
         "compression": "auto",
         "incremental": False,
         "signals": None,
-        "timeout": 600.0,
+        "timeout": 1800.0,
     }
 
 

@@ -73,6 +73,14 @@ def test_load_step_goes_back_to_a_step_of_either_manager(assets, tmp_path, unbro
         train(1, assets, tmp_path, ours(load_step=77))
 
 
+def test_a_run_goes_back_to_torchtitans_own_manager(assets, tmp_path, unbroken):
+    train(2, assets, tmp_path, ours(interval=3), end=(kill, 4))
+    train(2, assets, tmp_path, ours(last_save_model_only=False), steps=3)
+    resumed = train(2, assets, tmp_path, theirs())
+    assert resumed.loaded["train_state.step"] == 3
+    assert_equal_states(resumed.final, unbroken.final)
+
+
 def test_a_later_checkpoint_of_torchtitans_own_gets_a_warning(assets, tmp_path):
     train(1, assets, tmp_path, ours(last_save_model_only=False), steps=1)
     train(1, assets, tmp_path, theirs(last_save_model_only=False), steps=3)

@@ -43,8 +43,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     """torchtitan's checkpoint manager, with its checkpoints written and resumed by streamckpt.
 
     The run lies in torchtitan's checkpoint folder, beside any checkpoints of its own manager. Those are never deleted,
-    and the latest of them is loaded until the run has anything to resume. The last step is always saved whole. With
-    `last_save_model_only`, torchtitan then also writes its usual export of the model.
+    and the latest of them is loaded until the run has anything to resume. The last step is always saved whole, and then
+    torchtitan exports it too, in its own format.
 
     Args:
         config: The settings. torchtitan's trainer builds the manager from them.
@@ -108,7 +108,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if EMA in self.states and EMA in self.exclude_from_loading:
             self.states[EMA].load_state_dict({})  # It starts again from the restored weights.
         if step == _LATEST:
-            self._warn_of_later_stock_checkpoint(resumed)
+            self._warn_of_later_stock_checkpoint(resumed, own_steps)
         if not self.load_only:
             self._make_up_for_export(resumed)
         return True
@@ -151,9 +151,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 )
         return bool(super().load(step))
 
-    def _warn_of_later_stock_checkpoint(self, resumed: int) -> None:
+    def _warn_of_later_stock_checkpoint(self, resumed: int, own_steps: list[int]) -> None:
         latest = self._find_load_step() if dist.get_rank() == 0 else _LATEST
-        if latest > resumed:
+        if latest > resumed and latest not in own_steps:  # Otherwise it is the export of a step that was abandoned.
             tell(
                 f"Step {resumed} is resumed, although torchtitan's own step-{latest} in {shown(self.folder)} is later. "
                 f"To go on from that, pass --resume-step {latest} once."
@@ -171,8 +171,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         checkpointer = self._open()
         if last_step:
             commit_last_save(checkpointer, curr_step)
-            if self.last_save_model_only:
-                self._save_last_step(curr_step)
+            self._save_last_step(curr_step)
             return True
         if self._should_save(curr_step):
             if self._is_purge_exempt(curr_step):
@@ -184,7 +183,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def _make_up_for_export(self, step: int) -> None:
         """A job that died during its export has no step left, after which the trainer would ask for it again."""
         engine_config = getattr(self.states.get(TRAIN_STATE), "config", None)
-        if not self.last_save_model_only or engine_config is None or step != engine_config.training.steps:
+        if engine_config is None or step != engine_config.training.steps:
             return
         is_missing = dist.get_rank() == 0 and not self._is_valid_checkpoint(self._create_checkpoint_id(step))
         if on_any_rank(self._open(), "looking for the export", is_missing):
