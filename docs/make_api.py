@@ -30,9 +30,9 @@ INTRODUCTION = """# API
 `help()` shows the same text. All names are in `streamckpt`, but for `CheckpointCallback` and `load_from_checkpoint` in
 `streamckpt.integrations.lightning` and `Trainer` in `streamckpt.integrations.transformers`.
 `streamckpt.integrations.torchtitan` has a `CheckpointManager`, with [a page of its own](frameworks/torchtitan.md).
-Any other module is internal, and so are the constructors of the classes that are only ever returned or raised. A program written against a
-release keeps working in every later one. Three [environment variables](training.md#threads-requests-and-memory) set
-the threads and the requests in flight."""
+Any other module is internal, and so are the constructors of the classes that are only ever returned or raised. A
+program written against a release keeps working in every later one. Three
+[environment variables](training.md#threads-requests-and-memory) set the threads and the requests in flight."""
 
 
 def documented(name):

@@ -3,12 +3,10 @@
 The package imports this first, since torchtitan reads its device when its modules are imported.
 """
 
-import os
 from types import SimpleNamespace
 
-os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiling would take minutes.
-
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torchtitan.tools import utils
 
@@ -49,6 +47,15 @@ def _addmm_into_wider_dtype(summand, left, right, out_dtype, *, beta=1, alpha=1,
     return torch.addmm(summand, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
 
 
+def _uneven_all_to_all(outputs, inputs, group):
+    """gloo takes chunks of different sizes only as parts of one tensor."""
+    sizes = [len(chunk) for chunk in outputs]
+    received = torch.cat(outputs)
+    dist.all_to_all_single(received, torch.cat(inputs), sizes, [len(chunk) for chunk in inputs], group=group)
+    for output, chunk in zip(outputs, received.split(sizes), strict=True):
+        output.copy_(chunk)
+
+
 def _divide_without_premul_sum(module, factor, set_factor=FSDPModule.set_gradient_divide_factor):
     """gloo cannot scale while it sums."""
     set_factor(module, factor)
@@ -59,6 +66,8 @@ def _replace_kernels():
     from torchtitan.models.common.attention import FlexInnerAttention
 
     FlexInnerAttention.compiled_flex_attn = staticmethod(_attention)
+    torch.compiler.set_stance("force_eager")  # Compiling would take most of the time.
+    dist.all_to_all = _uneven_all_to_all
     FSDPModule.set_gradient_divide_factor = _divide_without_premul_sum
 
 

@@ -145,6 +145,8 @@ def recipe(assets, *, model="llama", steps=6, ema=False, dtype="float32", is_see
         ),
         dataloader=GrainDataLoader.Config(dataset=ConcatThenSplitPackingConfig(dataset=documents)),
     )
+    if "ZeroBubble" in parallelism.pipeline_parallel_schedule:  # Its two backward passes cannot both recompute.
+        config.activation_remat = None
     config.debug.seed = 0
     config.debug.enable_structured_logging = False
     return config

@@ -73,6 +73,8 @@ def save_described(config, run):
     with torch.device("meta"):
         model = config.build()
     model.to_empty(device="cpu")
+    if getattr(config, "enable_weight_tying", False):  # `to_empty` has undone it.
+        model.tok_embeddings.weight = model.lm_head.weight
     for tensor in model.state_dict().values():
         tensor.random_(1 << 20)
     describe_model([model], key_mapping_of(config))

@@ -55,8 +55,8 @@ def test_an_imported_checkpoint_resumes_into_them_and_under_the_manager(assets, 
 
 
 SAVE_WITH_THE_RELEASE = """
-import os, sys, pathlib
-sys.path.append(sys.argv[1])
+import sys
+sys.path.insert(0, sys.argv[1])
 import tests.torchtitan, torch, torch.distributed as dist, streamckpt
 from torchtitan.components.checkpointer import CheckpointManager
 from tests.torchtitan import recipes

@@ -18,7 +18,7 @@ from streamckpt.api.holding import pin
 from streamckpt.api.listing import Checkpoint
 from streamckpt.api.loading import load
 from streamckpt.base.checks import DEFAULT_TIMEOUT
-from streamckpt.base.errors import ResizeError, StateMismatchError
+from streamckpt.base.errors import CheckpointError, ResizeError, StateMismatchError
 from streamckpt.base.text import name_steps
 from streamckpt.integrations._shared import commit_last_save, make_checkpointer, on_any_rank, schedule_save, shown, tell
 from streamckpt.integrations._stored_run import StoredRun, without_pattern_warnings
@@ -33,6 +33,8 @@ from streamckpt.state.snapshot.options import Overlap
 log = logging.getLogger("streamckpt")
 
 _LATEST = -1  # As `load_step`.
+# The base class itself stands for what an object's own load has raised, as the data loader's does.
+_MISFIT_ERRORS = (StateMismatchError, ResizeError, CheckpointError)
 _EXCLUDE_NOTE = (
     "In torchtitan, exclude_from_loading leaves a state out. After a change of the data-parallel degree, "
     f"set it to [{DATALOADER!r}] until the next checkpoint, and the data starts anew."
@@ -98,8 +100,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
         try:
             resumed = self._load_without_writing(step, own_steps) if self.load_only else self._resume(step, own_steps)
-        except (StateMismatchError, ResizeError, ValueError) as error:  # The last is the data loader's own.
-            error.add_note(_EXCLUDE_NOTE)
+        except CheckpointError as error:
+            if type(error) in _MISFIT_ERRORS:
+                error.add_note(_EXCLUDE_NOTE)
             raise
         if not resumed:
             return bool(super().load(step))
