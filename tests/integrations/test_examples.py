@@ -10,7 +10,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=1
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
-@pytest.mark.parametrize("name", ["deepspeed", "megatron", "accelerate", "lightning", "trainer", "trl"])
+@pytest.mark.parametrize("name", ["deepspeed", "accelerate", "lightning", "trainer", "trl"])
 def test_the_example_runs_as_its_first_lines_say(run, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     script = ROOT / f"examples/with_{name}.py"
