@@ -82,7 +82,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def __init__(self, config: Config, **components: Any) -> None:
         self._checkpointer: Checkpointer | None = None
         # torchtitan's own code only loads and exports, so it needs no thread and no process group.
-        super().__init__(dataclasses.replace(config, keep_latest_k=0, async_mode="disabled"), **components)
+        overrides: dict[str, Any] = {"keep_latest_k": 0, "async_mode": "disabled"}
+        super().__init__(dataclasses.replace(config, **overrides), **components)
         self._config = config
         self._run = StoredRun(self.folder, {"timeout": config.timeout})
         if self.sd_adapter is not None and not config.load_only:
