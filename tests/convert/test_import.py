@@ -247,3 +247,16 @@ def test_an_empty_file_of_dcp_is_not_called_left_behind(tmp_path, run, call):
     assert 0 in [file.stat().st_size for file in (tmp_path / "dcp").iterdir()]
     (tmp_path / "dcp/__9_0.distcp").write_text("of an earlier save")
     assert call("import", tmp_path / "dcp", run, "--json").json["left_behind"] == ["__9_0.distcp"]
+
+
+def test_flattened_state_that_is_nested_or_has_no_settings_is_kept(call, tmp_path, run):
+    factor = counting(2, 2)
+    optimizer = {"state.fc.weight.factors.left": factor, "param_groups.fc.weight.lr": 0.5}
+    average = {"state.fc.weight.ema_params.slow": factor + 1}
+    _save_with_dcp_alone({"model": {"fc.weight": factor + 2}, "optim": optimizer, "ema": average}, tmp_path / "dcp")
+
+    assert call("import", tmp_path / "dcp", run).code == 0
+
+    state = streamckpt.load(run).state
+    assert_same(state["optim"]["state"][0], {"factors": {"left": factor}})
+    assert_same(dict(state["ema"]), average)
