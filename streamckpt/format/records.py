@@ -176,6 +176,7 @@ class Original(Struct, frozen=True):
     token: str | None
     place: str  # As in `Claim`.
     run: str | None = None  # As in that run's newest `Claim`. Only a mirror records it.
+    began_in_format_1: bool = False  # As in its `MetaHead`.
 
 
 class MetaHead(Struct, frozen=True):
@@ -195,6 +196,11 @@ class MetaHead(Struct, frozen=True):
     finite: bool | None = None  # Whether its trainable parameters have no NaN and no infinity. None if that is unknown.
     slowest: tuple[Count, float] | None = None  # The rank that took longest to write its part, and its seconds.
     original: Original | None = None  # If it is a copy: what it was made from.
+
+    @property
+    def began_in_format_1(self) -> bool:
+        """Whether the first release saved it, or the checkpoint that it is a copy of. That release stored no token."""
+        return self.token is None or (self.original is not None and self.original.began_in_format_1)
 
     def continues(self, attempt: Attempt) -> bool:
         """Whether `attempt` is this checkpoint, or one of its ancestors."""

@@ -92,21 +92,42 @@ def test_the_ranks_of_a_param_dist_meta_count_through_its_dims_in_ascending_orde
         assert torch.equal(live["w"], shard)
 
 
-def _released_order(run):
-    rank = dist.get_rank()
-    live = {"w": torch.full((2, 3), -1)}
-    as_given = {"w": Layout.from_param_dist_meta(METAS[rank], (2, 3))}
-    with pytest.raises(streamckpt.StateMismatchError, match="counted from 0"):
-        streamckpt.load(RELEASE / "meta", live, layouts=as_given)
-    from_zero = {"w": Layout.from_param_dist_meta(METAS[rank] | {"tp_shard_dims": [0, 1]}, (2, 3))}
-    streamckpt.load(RELEASE / "meta", live, layouts=from_zero)
-    assert (live["w"] == rank).all()
+def _shard_of(run, rank, narrowed=False):
+    layout = Layout.from_param_dist_meta(METAS[rank], (2, 3))
+    live = {"w": torch.full((2,) if narrowed else (2, 3), -1)}
+    streamckpt.load(run, live, layouts={"w": layout.narrow(1, 1, 2).flat(1, 3) if narrowed else layout})
+    return live["w"]
 
-    streamckpt.save(run, live, layouts=from_zero)  # From a later release, that is an ordinary change of layout.
-    streamckpt.load(run, live, layouts=as_given)
-    assert (live["w"] == [0, 2, 1, 3][rank]).all()
+
+def test_each_rank_gets_back_the_shard_that_the_release_stored_in_its_own_order(tmp_path, caplog):
+    streamckpt.copy(RELEASE / "meta", tmp_path / "copy")
+    streamckpt.copy(tmp_path / "copy", tmp_path / "copy of copy")
+    for run in (RELEASE / "meta", tmp_path / "copy", tmp_path / "copy of copy"):
+        for rank in range(4):
+            assert (_shard_of(run, rank) == rank).all()
+            assert (_shard_of(run, rank, narrowed=True) == rank).all()
+    assert "in the first release's order" in caplog.text
+
+    # A record that cuts it into other blocks cannot have saved it.
+    full = streamckpt.load(RELEASE / "meta").state["w"]
+    meta = {"tp_shard_dims": [0, -1], "tp_num_parts": [2, 3], "tp_rank": 1}
+    live = {"w": torch.full((2, 2), -1)}
+    streamckpt.load(RELEASE / "meta", live, layouts={"w": Layout.from_param_dist_meta(meta, (2, 2))})
+    assert torch.equal(live["w"], full[2:, :2])
+
+
+def _resume_the_release(run):
+    rank = dist.get_rank()
+    layouts = {"w": Layout.from_param_dist_meta(METAS[rank], (2, 3))}
+    for step in range(2):
+        live = {"w": torch.full((2, 3), -1)}
+        with streamckpt.Checkpointer(run, live, layouts=layouts) as ckpt:
+            assert ckpt.resume() == step and (live["w"] == rank).all()
+            ckpt.save(step + 1)
 
 
 @pytest.mark.slow
-def test_shards_that_the_release_stored_in_its_own_order_are_not_swapped(run):
-    passes_on_ranks(4, _released_order, run)
+def test_a_run_of_the_release_goes_on_in_the_order_of_colossalai(run):
+    shutil.copytree(RELEASE / "meta", run)
+    passes_on_ranks(4, _resume_the_release, run)
+    assert streamckpt.load(run).state["w"][::2, ::3].tolist() == [[0, 2], [1, 3]]

@@ -74,7 +74,8 @@ async def copy_onto_branch(
         catalog=reader.catalog,
         retention=retention,
     )
-    original = Original(head.attempt, await token_of(reader.storage, head), place_of(reader.storage), run)
+    token = await token_of(reader.storage, head)
+    original = Original(head.attempt, token, place_of(reader.storage), run, head.began_in_format_1)
     task = replace(task, stands_in_for=head.stands_in_for, original=original)
     copier = _RankCopier(reader=reader, out=out, pool=pool, attempt=task.attempt, token=task.token, progress=progress)
     async with reader.telling_removal_from_damage():

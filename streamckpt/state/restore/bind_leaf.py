@@ -9,7 +9,7 @@ import torch
 from streamckpt.format.entries import Container, Entry, Omitted, Tensor, Value
 from streamckpt.format.names import EntryPath
 from streamckpt.state.restore.binding import BindContext, Binding, Builder
-from streamckpt.state.restore.layout_change import is_about_a_shard, was_saved_in_former_order
+from streamckpt.state.restore.layout_change import is_about_a_shard
 from streamckpt.state.restore.saved_tree import SavedNode
 from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.shards import has_inner_entries, is_dense, local_shards
@@ -18,11 +18,6 @@ from streamckpt.state.values.container_types import items_of
 from streamckpt.state.values.containers import ABSENT, holds_live, is_stateful
 from streamckpt.state.values.known_classes import show_name
 from streamckpt.state.values.refill import refill
-
-_FORMER_ORDER = (
-    "was saved by the first release, which took a negative dimension in tp_shard_dims in another order, so the ranks "
-    "would swap shards. Load it with those dimensions counted from 0, as in [0, 1] for [0, -1]."
-)
 
 
 class LeafBinder:
@@ -73,8 +68,6 @@ class LeafBinder:
         """Returns None if a tensor would take the place of live state."""
         targets = self._binding.targets
         layout = self._binding.index.layout(path, live)
-        if layout is not None and was_saved_in_former_order(self._saved, copy.tensor, layout):
-            self._ledger.mismatch(path, _FORMER_ORDER)
         if context.in_state_dict and not self._must_fit(path, copy, live, context):
             device = live.device if isinstance(live, torch.Tensor) else None
             if device is None or device.type != copy.tensor.device:

@@ -18,6 +18,7 @@ from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.bind_position import bind_position
 from streamckpt.state.restore.binder import Binder
 from streamckpt.state.restore.binding import Binding
+from streamckpt.state.restore.former_order import layouts_as_stored
 from streamckpt.state.restore.imported import unwanted_training_state
 from streamckpt.state.restore.layout_change import find_layout_change
 from streamckpt.state.restore.ledger import Ledger
@@ -72,7 +73,7 @@ class InPlaceRestore:
         # Of the objects inside a framework's engine, a resume asks for all, and a load only for those that were saved.
         state = registry.with_engine_parts(state, None if resuming else root.children)
         state = registry.with_chunks_joined(state, but_for=self._saved_lists())
-        self.index = StateIndex(state, options.layouts, root.path_of_key)
+        self.index = StateIndex(state, layouts_as_stored(source, options.layouts), root.path_of_key)
         self.targets.templates.add(self.index.all_parameters())
         change = find_layout_change(self.saved, self.index)
         classes = KnownClasses()

@@ -12,11 +12,9 @@ from streamckpt.state.adapters.parameter_state import member_part
 from streamckpt.state.adapters.stand_in import StandIn
 from streamckpt.state.live.index import StateIndex
 from streamckpt.state.restore.saved_tree import SavedNode, SavedTree
-from streamckpt.state.restore.source import CheckpointSource, SavedCopy
+from streamckpt.state.restore.source import SavedCopy
 from streamckpt.state.tensors.annotated import is_annotated
 from streamckpt.state.tensors.bits import ORDINARY_TYPES
-from streamckpt.state.tensors.cuts import cuts
-from streamckpt.state.tensors.layout import Layout, former_layout
 from streamckpt.state.tensors.shards import LocalShards, is_dense, local_shards
 
 
@@ -73,17 +71,6 @@ def is_about_a_shard(saved: SavedTree, node: SavedNode, copy: SavedCopy) -> bool
         return False
     divided = (shards for shards in saved.catalog.shardings if len(shards) > 1)
     return any(shard.box.size == entry.shape for shards in divided for shard in shards)
-
-
-def was_saved_in_former_order(saved: SavedTree, entry: Tensor, layout: Layout) -> bool:
-    """Whether the first release stored this rank's shard where `former_layout` puts it. It would get another's now."""
-    former = former_layout(layout)
-    if former is None or entry.sharding is None:
-        return False
-    if not isinstance(saved.source, CheckpointSource) or saved.source.head.token is not None:  # Format 1 has none.
-        return False
-    written = {shard.box for shard in saved.catalog.shardings[entry.sharding] if shard.rank == saved.rank}
-    return bool(written) and written == {cut.box for cut in cuts(former)}
 
 
 def is_cut_anew(saved: SavedTree, node: SavedNode, live: LocalShards) -> bool:

@@ -6,14 +6,26 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamckpt.base.errors import LayoutError
 from streamckpt.format.boxes import MAX_DIMS, Shape
 from streamckpt.state.tensors.intervals import Intervals, Range, chunk_range, length_of, take
 
 _REQUIRED = object()  # The `default` of `_field` for a field that must be there.
-_FORMER = "_former"  # The attribute that `former_layout` reads. It is no field, so it has no part in equality.
+_FORMER = "_former"  # The attribute that holds a `FormerPlace`. It is no field, so it has no part in equality.
+
+
+class FormerPlace(NamedTuple):
+    """Where the first release put the block of a `ParamDistMeta`, since it sorted the dimensions by position.
+
+    Attributes:
+        block_shape: The shape of the blocks into which the record cuts the full tensor.
+        shift: How far that place lies from the right one, in each dimension.
+    """
+
+    block_shape: Shape
+    shift: tuple[int, ...]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -231,14 +243,12 @@ class Layout:
             return None
         shape = tuple(shape)
         shard_shape = shape if shape_before_zero is None else tuple(shape_before_zero)
-        layout = _colossalai_layout(meta, shard_shape, dims, part_counts)
-        former = _colossalai_layout(meta, shard_shape, [dim % len(shard_shape) for dim in dims or ()], part_counts)
-        if shape_before_zero is not None:
-            local_size = math.prod(shape)
-            start = _zero_start(meta, local_size, math.prod(shard_shape), zero_sizes)
-            layout = layout.flat(start, start + local_size)
-            former = former.flat(start, start + local_size)
-        return layout if layout == former else _replace(layout, **{_FORMER: former})
+        layout = _colossalai_layout(meta, shard_shape, dims or (), part_counts or ())
+        if shape_before_zero is None:
+            return layout
+        local_size = math.prod(shape)
+        start = _zero_start(meta, local_size, math.prod(shard_shape), zero_sizes)
+        return layout.flat(start, start + local_size)
 
     def __repr__(self) -> str:
         by_dimension = [list(intervals) for intervals in self._runs]
@@ -253,10 +263,18 @@ def is_flat(layout: Layout) -> bool:
     return layout._flat is not None
 
 
-def former_layout(layout: Layout) -> Layout | None:
-    """What the first release made of the same `ParamDistMeta`, if that differs. It sorted dimensions by position."""
-    former: Layout | None = vars(layout).get(_FORMER)
-    return former
+def former_place(layout: Layout) -> FormerPlace | None:
+    """None, unless the layout comes from a `ParamDistMeta` of which the first release made another."""
+    place: FormerPlace | None = vars(layout).get(_FORMER)
+    return place
+
+
+def shifted(layout: Layout, shift: Sequence[int]) -> Layout:
+    """A layout whose selection lies further along each dimension by so many indices."""
+    runs = []
+    for intervals, distance in zip(layout._runs, shift, strict=True):
+        runs.append(tuple((start + distance, length) for start, length in intervals))
+    return _replace(layout, _runs=tuple(runs))
 
 
 def local_shape(layout: Layout) -> Shape:
@@ -330,28 +348,50 @@ def _megatron_layout(record: Any, shard_shape: Iterable[int], tp_rank: int, tp_s
     return Layout(shape).split(dim, tp_rank, tp_size, stride)
 
 
-def _colossalai_layout(
-    meta: Any, shard_shape: Iterable[int], dims: Sequence[int] | None, part_counts: Sequence[int] | None
-) -> Layout:
+def _colossalai_layout(meta: Any, block_shape: Shape, dims: Sequence[int], part_counts: Sequence[int]) -> Layout:
     """The layout of a shard of ColossalAI's tensor parallelism, which cuts each of `dims` into its count of parts."""
-    shape = list(shard_shape)
-    cut_dims = dims or ()
-    counts = part_counts or ()
-    if len(cut_dims) != len(counts) or not all(-len(shape) <= dim < len(shape) for dim in cut_dims):
-        raise LayoutError(f"tp_shard_dims {dims} and tp_num_parts {part_counts} do not fit the shape {tuple(shape)}.")
-    splits = sorted(zip(cut_dims, counts, strict=True), key=operator.itemgetter(0))  # As given, so -1 comes before 0.
+    ndim = len(block_shape)
+    if len(dims) != len(part_counts) or not all(-ndim <= dim < ndim for dim in dims):
+        raise LayoutError(f"tp_shard_dims {dims} and tp_num_parts {part_counts} do not fit the shape {block_shape}.")
+    splits = list(zip(dims, part_counts, strict=True))
+    full_shape = list(block_shape)
     for dim, count in splits:
-        shape[dim] *= count
-    layout = Layout(shape)
+        full_shape[dim] *= count
+    layout = Layout(full_shape)
+    if not splits:
+        return layout
     tp_rank = _field(meta, "tp_rank")
-    ranks_in_part = math.prod(counts)
-    if splits and not 0 <= tp_rank < ranks_in_part:
+    if not 0 <= tp_rank < math.prod(part_counts):
         raise LayoutError(f"tp_rank {tp_rank} lies outside tp_num_parts {part_counts}.")
-    # The ranks count through the parts in row-major order, so the last of the splits changes fastest.
-    for dim, count in splits:
-        ranks_in_part //= count
-        layout = layout.split(dim, tp_rank // ranks_in_part % count, count)
-    return layout
+
+    in_order = sorted(splits, key=operator.itemgetter(0))  # As they are given, so -1 comes before 0.
+    offset = _block_offset(block_shape, _parts_of_rank(tp_rank, in_order))
+    for dim, start in enumerate(offset):
+        layout = layout.narrow(dim, start, block_shape[dim])
+
+    in_former_order = sorted((dim % ndim, count) for dim, count in splits)
+    former_offset = _block_offset(block_shape, _parts_of_rank(tp_rank, in_former_order)[::-1])
+    if former_offset == offset:
+        return layout
+    shift = tuple(map(operator.sub, former_offset, offset))
+    return _replace(layout, **{_FORMER: FormerPlace(block_shape, shift)})
+
+
+def _parts_of_rank(rank: int, splits: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    """A (dim, count, index) for each (dim, count). The ranks count in row-major order, so the last changes fastest."""
+    parts = []
+    for dim, count in reversed(splits):
+        rank, index = divmod(rank, count)
+        parts.append((dim, count, index))
+    return parts[::-1]
+
+
+def _block_offset(block_shape: Shape, parts: list[tuple[int, int, int]]) -> list[int]:
+    """Where a block begins, given its (dim, count, index) in each of the cuts, from the coarsest."""
+    offset = [0] * len(block_shape)
+    for dim, count, index in parts:
+        offset[dim] = offset[dim] * count + index * block_shape[dim]
+    return offset
 
 
 def _zero_start(meta: Any, local_size: int, total_size: int, zero_sizes: Iterable[int] | None) -> int:
