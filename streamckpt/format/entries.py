@@ -68,6 +68,7 @@ class Module(_Entry, tag="module", kw_only=True, frozen=True):
     # The typed JSON of what its state dict says of it, such as its version. If the outermost module has this, each
     # submodule that lacks it has the default.
     metadata: str | None = None
+    working_dtype: str | None = None  # What it computes in, if its trained parameters are stored as float32 masters.
     # These are set for a transformers model.
     config: str | None = None  # The text of its config.json.
     generation_config: str | None = None  # The text of its generation_config.json.

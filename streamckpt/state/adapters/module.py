@@ -134,6 +134,7 @@ class ModuleView:
         origins: For each item that a hook has made from a parameter, as by renaming or splitting it, that one's path.
         implied_casts: The (saved, live) changes of dtype that a restore makes without `cast=True`.
         optional: The items that a checkpoint may lack, since the framework's own `state_dict()` leaves them out.
+        working_dtype: The dtype in which the module computes, if its items are float32 master weights.
         state_dict_dtypes: The dtype that the framework's own `state_dict()` gives an item, if not the item's.
         has_outline: Whether a subclass reads only the plain state dict, the parameters, and what `outline_facts`
             covers. A save can then reuse the work of the last one, as it does for this class itself.
@@ -156,6 +157,7 @@ class ModuleView:
         self.implied_casts: set[tuple[str, str]] = set()
         self.optional: set[EntryPath] = set()
         self.state_dict_dtypes: dict[EntryPath, torch.dtype] = {}
+        self.working_dtype: str | None = None
         self._describers = describers
         self._read_ahead = state_dict
         self._state_dict: dict[str, Any] = {}
@@ -196,6 +198,19 @@ class ModuleView:
     def outline_facts(cls, tree: ModuleTree) -> Any:
         """For a subclass that `has_outline`: a value that changes whenever its layouts or names would."""
         return None
+
+    def take_layouts(self, take: Callable[[EntryPath], Layout | None]) -> None:
+        """Places the shards within the user's layouts, where a framework shards what the user has sharded by hand.
+
+        `take` gives the layout that is declared for a path, which is then the view's to apply.
+        """
+
+    def random_states(self) -> dict[str, Any]:
+        """The generators that a framework keeps in the submodules, as plain values. Only a resume restores them."""
+        return {}
+
+    def set_random_states(self, states: dict[str, Any]) -> None:
+        """Sets those generators to what `random_states` gave."""
 
     def items_to_save(self) -> Mapping[EntryPath, Any]:
         """`items` as a save takes them. A rank may have elements that a restore must fill, but that are out of date."""

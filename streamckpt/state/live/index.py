@@ -34,6 +34,7 @@ from streamckpt.state.values.value_types import VALUE_CODEC
 
 Layouts = Mapping[str, Layout | None] | None
 
+_MODULES = "modules"  # The name of the modules' own generators among the random states.
 _MAX_SHOWN_DEPTH = 16  # An error shows this many components of a path. A container that holds itself has far more.
 
 
@@ -168,6 +169,10 @@ class StateIndex:
             with naming_entry(path):
                 self._modules += [(path, self.view(module)) for module in modules_in(value) or ()]
         self.has_modules = bool(self._modules)
+        if self._layouts:
+            for path, view in self._modules:
+                with naming_entry(path):
+                    view.take_layouts(functools.partial(self._take_layout, path))
 
     # Modules and their parameters
 
@@ -221,6 +226,19 @@ class StateIndex:
             for group in getattr(optimizer, GROUPS, None) or ():
                 yield from group[PARAMS]
 
+    def random_states(self) -> dict[str, Any]:
+        """What the modules add to the global random states."""
+        by_module = {dotted(path): view.random_states() for path, view in self._modules}
+        by_module = {name: states for name, states in by_module.items() if states}
+        return {_MODULES: by_module} if by_module else {}
+
+    def set_random_states(self, states: Mapping[str, Any]) -> None:
+        """Sets the modules' generators, given all the random states."""
+        by_module = states.get(_MODULES, {})
+        for path, view in self._modules:
+            if dotted(path) in by_module:
+                view.set_random_states(by_module[dotted(path)])
+
     # Layouts that the user has declared
 
     def layout(self, path: EntryPath, value: object = None) -> Layout | None:
@@ -239,6 +257,11 @@ class StateIndex:
         name = current_name(dotted(path))
         self._unused_layouts.discard(name)
         return self._layouts.get(name)
+
+    def _take_layout(self, prefix: EntryPath, path: EntryPath) -> Layout | None:
+        name = current_name(dotted((*prefix, *path)))
+        self._unused_layouts.discard(name)
+        return self._layouts.pop(name, None)
 
     def check_layouts_used(self) -> None:
         """Raises if a layout is declared for a name that is no parameter's, and that `layout` was never asked about."""

@@ -54,7 +54,7 @@ class _ModuleBinder:
         view = self._view
         view.before_restore()
         self._ledger.touched.extend(view.submodules)
-        self._binding.targets.allow_casts(self._path, view.implied_casts)
+        self._allow_casts(node)
         keys = {name: key_name(name) for name in view.items}
         saved_items = {
             current_name(key): leaf for key, leaf in state_dict_items(self._binding, node, set(keys.values()))
@@ -89,6 +89,13 @@ class _ModuleBinder:
         if self._adaptive:
             view.assume_metadata(functools.partial(self._saved_metadata, node))
         return self._load
+
+    def _allow_casts(self, node: SavedNode) -> None:
+        """Allows the view's own casts, and lets master weights be rounded as they were for the forward pass."""
+        self._binding.targets.allow_casts(self._path, self._view.implied_casts)
+        module = self._binding.saved.first_entry(node)
+        if isinstance(module, Module) and module.working_dtype is not None:
+            self._binding.targets.allow_casts(self._path, {("float32", module.working_dtype)})
 
     def _fit_imported_keys(self, node: SavedNode, live_keys: set[str], items: dict[str, SavedNode]) -> Collection[str]:
         """Gives the `items` of an imported module their live keys. Returns the live keys that need not be saved."""

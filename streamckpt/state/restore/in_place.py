@@ -153,3 +153,4 @@ class InPlaceRestore:
             self._load_objects()
         randomness.set_global(self._random_states, self.targets.devices)
         registry.set_random_states(self._random_states)
+        self.index.set_random_states(self._random_states)

@@ -141,7 +141,8 @@ class StateWalker:
 
     def record_globals(self, devices: Sequence[torch.device], position: DataPosition | None) -> None:
         """Records the random states of the host, of `devices` and of any framework, and the position in the data."""
-        for name, random_state in (randomness.get_global(devices) | registry.random_states()).items():
+        random_states = randomness.get_global(devices) | registry.random_states() | self.index.random_states()
+        for name, random_state in random_states.items():
             self.recorder.add_value((RANDOM_STATE_KEY, name), random_state, CaptureContext(role="random"))
         if position is not None:
             record_position(self.recorder, position)
@@ -254,7 +255,14 @@ class StateWalker:
             if not self.options.exclude.match(module_path):
                 config = configs.get(name, PretrainedConfigs())
                 encoded = module_metadata.encode(metadata[name]) if name in metadata else None
-                self.entries.append(Module(path=module_path, stateful=not name, metadata=encoded, **config._asdict()))
+                entry = Module(
+                    path=module_path,
+                    stateful=not name,
+                    metadata=encoded,
+                    working_dtype=views[0].working_dtype if views and not name else None,
+                    **config._asdict(),
+                )
+                self.entries.append(entry)
 
     def _walk_module_items(
         self, path: EntryPath, views: list[ModuleView], always_saved: set[EntryPath], *, rank_bound: bool
