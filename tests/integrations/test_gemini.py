@@ -1,6 +1,7 @@
 """The real ColossalAI on CPU ranks: exact resumes, other layouts, plain models, and what is refused."""
 
 import contextlib
+import gc
 import math
 import os
 import shutil
@@ -286,7 +287,6 @@ def _refusals(run):
     on_nvme["optim"].optim.offloader = object()  # tensornvme would put its own there.
     layer = gemini.colossalai().shardformer.layer.Linear1D_Col.from_native_module(nn.Linear(4, 4), dist.group.WORLD)
     cases = [
-        ({"model": state["model"].unwrap()}, "Put the GeminiDDP itself in the state"),
         ({"optim": state["optim"]}, "its model or its engine must be in the state too"),
         (state | {"optim": state["optim"].unwrap()}, "Put the GeminiOptimizer in the state"),
         (without_masters | {"optim": without_masters["optim"].unwrap()}, "Put the GeminiOptimizer in the state"),
@@ -296,6 +296,19 @@ def _refusals(run):
     for refused, reason in cases:
         with pytest.raises(streamckpt.UnsupportedValueError, match=reason):
             streamckpt.save(run, refused)
+
+    booster = gemini.colossalai().booster
+    model = nn.Linear(2, 2)
+    plugin = booster.plugin.TorchDDPPlugin()
+    model, optimizer, *_ = booster.Booster(plugin=plugin).boost(model, torch.optim.Adam(model.parameters()))
+    with pytest.raises(streamckpt.UnsupportedValueError, match="OptimizerWrapper"):
+        streamckpt.save(run, {"model": model, "optim": optimizer})
+    streamckpt.save(run.with_name("ddp"), {"model": model.unwrap(), "optim": optimizer.unwrap()})
+
+    unseen = gemini.build("sharded")["model"]
+    gc.freeze()  # Its wrapper can then no longer be found.
+    with pytest.raises(streamckpt.UnsupportedValueError, match="Put the GeminiDDP itself in the state"):
+        streamckpt.save(run, {"model": unseen.unwrap()})
 
     # Gemini does not broadcast the weights that it is given.
     with pytest.raises(streamckpt.ReplicaMismatchError):
@@ -332,8 +345,61 @@ def _released_checkpoints(folder):
         assert_same_items(gemini.own_state_dict(model), expected)
 
 
-def test_checkpoints_of_the_first_release_resume(tmp_path):
-    passes_on_ranks(2, _released_checkpoints, shutil.copytree(RELEASE, tmp_path / "release"))
+def _without_the_wrapper(folder):
+    for setup in ("gathered", "sharded", "no_masters"):
+        state = gemini.build(setup)
+        gemini.train(state, 2)
+        streamckpt.save(folder / setup, state | {"model": state["model"].unwrap()})
+        other = gemini.build(setup, init=1)
+        streamckpt.load(folder / setup, other | {"model": other["model"].unwrap()})
+        for each in (state, other):
+            models.seed(5)
+            gemini.train(each)
+        assert_same(gemini.contents(other), gemini.contents(state), setup)
+
+        other = gemini.build(setup, init=2)
+        expected = gemini.weights(other["model"])
+        expected |= {name: tensor for name, tensor in gemini.weights(state["model"]).items() if "blocks.0." in name}
+        streamckpt.save(folder / setup, {"block": state["model"].module.blocks[0]}, 1)
+        streamckpt.load(folder / setup, {"block": other["model"].module.blocks[0]})
+        assert_same(gemini.weights(other["model"]), expected, setup)
+
+
+def _into_low_precision(run):
+    """The release stored sharded chunks in low precision, so its programs pass no `cast`."""
+    state = gemini.build("sharded")
+    gemini.train(state)
+    streamckpt.save(run, {"model": state["model"]})
+    expected = gemini.own_state_dict(state["model"])
+    plain = gemini.Net().bfloat16()
+    without_masters = gemini.build("no_masters", init=1)["model"]
+    streamckpt.load(run, {"model": plain})
+    streamckpt.load(run, {"model": without_masters})
+    assert_same_items({name: plain.state_dict()[name] for name in expected}, expected)
+    assert_same_items(gemini.own_state_dict(without_masters), expected)
+    with pytest.raises(streamckpt.StateMismatchError, match="cast=True"):
+        streamckpt.load(run, {"model": gemini.Net().half()})
+
+
+def _adam_over_flat_views(run):
+    """They look much like the stand-ins of the Adam inside a GeminiOptimizer."""
+    adam_class = gemini.colossalai().nn.optimizer.HybridAdam
+    saved, other = (adam_class(map(nn.Parameter, torch.zeros(6).split(3)), lr=lr) for lr in (0.5, 0.1))
+    streamckpt.save(run, {"optim": saved})
+    streamckpt.load(run, {"optim": other})
+    assert other.param_groups[0]["lr"] == 0.5
+
+
+def _released_programs(folder):
+    _released_checkpoints(folder / "release")
+    _without_the_wrapper(folder / "unwrapped")
+    _into_low_precision(folder / "rounded")
+    _adam_over_flat_views(folder / "flat")
+
+
+def test_checkpoints_and_programs_of_the_first_release_work(tmp_path):
+    shutil.copytree(RELEASE, tmp_path / "release")
+    passes_on_ranks(2, _released_programs, tmp_path)
 
 
 def test_the_example_runs(run, tmp_path):

@@ -91,7 +91,7 @@ def test_whole_models_equal_those_of_colossalai(size):
 class Parallel(nn.Module):
     """Its policy gives it a padded vocabulary, layers that are split by columns and by rows, and fused ones."""
 
-    def __init__(self):
+    def __init__(self, dropout=0.0):
         super().__init__()
         self.embed = nn.Embedding(7, 8)
         self.up = nn.Linear(8, 12)
@@ -99,10 +99,12 @@ class Parallel(nn.Module):
         self.fused = nn.Linear(8, 12)
         self.joined = nn.Linear(12, 8)
         self.head = nn.Linear(8, 7)
+        self.drop_split = nn.Dropout(dropout)
+        self.drop_whole = nn.Dropout(dropout)
 
     def forward(self, tokens):
         hidden = self.embed(tokens[None])
-        hidden = hidden + self.down(self.up(hidden).tanh())
+        hidden = hidden + self.drop_whole(self.down(self.drop_split(self.up(hidden).tanh())))
         return self.head(self.joined(self.fused(hidden).tanh()))[0]
 
 
@@ -128,6 +130,8 @@ def _register_policy():
                 ("down", layer.Linear1D_Row, {}),
                 ("fused", layer.FusedLinear1D_Col, {"split_sizes": [8, 4]}),
                 ("joined", layer.FusedLinear1D_Row, {"split_sizes": [8, 4]}),
+                ("drop_split", layer.DropoutForParallelInput, {}),
+                ("drop_whole", layer.DropoutForReplicatedInput, {}),
             ]
             replacements = [base.SubModuleReplacementDescription(*each) for each in layers]
             return {Parallel: base.ModulePolicyDescription(sub_module_replacement=replacements)}
@@ -137,9 +141,9 @@ def _register_policy():
     policies._POLICY_LIST[f"{__name__}.Parallel"] = policies.PolicyLocation("parallel", "Policy")
 
 
-def _parallel_job(init, **options):
+def _parallel_job(init, dropout=0.0, **options):
     models.seed(init)
-    state = gemini.boost(Parallel(), **options)
+    state = gemini.boost(Parallel(dropout), **options)
     models.seed(100 + init + dist.get_rank() // 2)  # The ranks of a tensor-parallel group see the same data.
     return state
 
@@ -182,8 +186,88 @@ def _tensor_parallel(folder):
             assert_same(_local(resumed), _local(state))
 
 
+def _dropout(run):
+    """ColossalAI's dropout layers draw from generators of their own."""
+    state = _parallel_job(0, 0.5, tp_size=2)
+    with Checkpointer(run, state, every=2) as ckpt:
+        for _ in ckpt.steps(2):
+            gemini.train(state)
+    gemini.train(state, 2)
+
+    resumed = _parallel_job(1, 0.5, tp_size=2)
+    with Checkpointer(run, resumed) as ckpt:
+        ckpt.resume()
+        gemini.train(resumed, 2)
+    assert_same(_local(resumed), _local(state))
+
+    wider = _parallel_job(2, 0.5, tp_size=4)
+    with Checkpointer(run, wider) as ckpt, pytest.warns(streamckpt.CheckpointWarning, match="tp_size has changed"):
+        ckpt.resume()
+
+
+def _own_policy(run):
+    """ColossalAI's policy for GPT-2 has fused layers and a tied, padded head. Its forward needs transformers 4."""
+    import transformers
+
+    def build(init):
+        models.seed(init)
+        config = transformers.GPT2Config(vocab_size=17, n_embd=8, n_layer=1, n_head=4, n_positions=8)
+        return transformers.GPT2LMHeadModel(config).bfloat16()
+
+    expected = dict(build(0).float().state_dict())
+    streamckpt.save(run, gemini.boost(build(0), tp_size=2, chunk=1024))
+    assert_same_items(dict(streamckpt.load(run).state["model"]), expected)
+    wider = gemini.boost(build(1), tp_size=4)
+    streamckpt.load(run, wider)
+    assert_same_items(gemini.own_state_dict(wider["model"]), expected)
+
+
+def _split_by_hand(folder):
+    """Each pair of ranks shards its own half of the rows, which only `layouts` tells of."""
+    half = dist.get_rank() // 2
+    group = [dist.new_group([0, 1]), dist.new_group([2, 3])][half]
+
+    def build(init, keep_gathered):
+        models.seed(init + half)
+        layers = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        layers[1].weight = layers[0].weight
+        adam = gemini.colossalai().nn.optimizer.HybridAdam(layers.parameters())
+        shapes = gemini.colossalai().booster.plugin.gemini_plugin.get_param_info(adam)
+        chunks = {2: {"chunk_size": 16, "keep_gathered": keep_gathered}}
+        model = gemini.colossalai().zero.GeminiDDP(layers, chunks, zero_group=group, mixed_precision=torch.bfloat16)
+        return {"model": model, "optim": gemini.colossalai().zero.GeminiOptimizer(adam, model, params_info=shapes)}
+
+    rows = streamckpt.Layout((6,)).split(0, half, 2)
+    layouts = {
+        "model.1.weight": streamckpt.Layout((6, 3)).split(0, half, 2),
+        "model.0.bias": rows,
+        "model.1.bias": rows,
+    }
+    state = build(0, keep_gathered=False)
+    state["optim"].backward(state["model"](torch.ones(3)).sum())
+    state["optim"].step()
+    streamckpt.save(folder, state, layouts=layouts)
+    weights = gemini.weights(state["model"])
+    stored = streamckpt.load(folder).state["model"]
+    assert_same_items({name: tensor.chunk(2)[half] for name, tensor in stored.items()}, weights)
+    for keep_gathered in (False, True):
+        other = build(2, keep_gathered)
+        streamckpt.load(folder, other, layouts=layouts)
+        assert_same(gemini.weights(other["model"]), weights)
+        assert_same(gemini.moments(other), gemini.moments(state))
+    with pytest.raises(streamckpt.LayoutError, match=r"0.bias has shape \(3,\), but its layout selects \(6,\)"):
+        streamckpt.load(folder, state, layouts=layouts | {"model.0.bias": streamckpt.Layout((6,))})
+
+
+def _all_tensor_parallelism(folder):
+    _tensor_parallel(folder / "layers")
+    _dropout(folder / "dropout")
+    _split_by_hand(folder / "by_hand")
+    _own_policy(folder / "gpt2")
+
+
 def test_tensor_parallelism_resumes_and_loads_to_and_from_none(tmp_path):
-    passes_on_ranks(4, _tensor_parallel, tmp_path)
+    passes_on_ranks(4, _all_tensor_parallelism, tmp_path)
 
 
 def _train_a_language_model(run, with_lora):

@@ -10,14 +10,14 @@ from typing import Any
 
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.state.adapters.base import Adapter
-from streamckpt.state.adapters.gemini.model import GEMINI, GeminiView, has_chunked_parameters
+from streamckpt.state.adapters.gemini.chunks import GEMINI
+from streamckpt.state.adapters.gemini.model import GeminiView, has_chunked_parameters
 from streamckpt.state.adapters.gemini.optimizer import GeminiOptimizerView, is_taken_over
+from streamckpt.state.adapters.gemini.tensor_parallel import PARALLEL_LAYER
 from streamckpt.state.adapters.module import ModuleView
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView
 from streamckpt.state.compat.class_names import classes_of, is_a
-
-_PARALLEL_LAYER = ("colossalai", "ParallelModule")
 
 
 class GeminiAdapter(Adapter):
@@ -31,11 +31,11 @@ class GeminiAdapter(Adapter):
     def module_view(self, tree: ModuleTree) -> type[ModuleView] | None:
         if GEMINI in tree.class_names:
             return GeminiView
-        # A model that is given without its GeminiDDP gets the view too, which refuses it.
+        # This is the model inside a GeminiDDP, or a part of that.
         if "colossalai" in sys.modules and any(map(has_chunked_parameters, tree.modules)):
             return GeminiView
-        if _PARALLEL_LAYER in tree.class_names:
-            layer = next(module for module in tree.examples if is_a(module, *_PARALLEL_LAYER))
+        if PARALLEL_LAYER in tree.class_names:
+            layer = next(module for module in tree.examples if is_a(module, *PARALLEL_LAYER))
             raise UnsupportedValueError(
                 f"it is sharded by {type(layer).__name__}, which streamckpt understands only inside a GeminiDDP"
             )

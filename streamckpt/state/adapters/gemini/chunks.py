@@ -8,16 +8,20 @@ step on the host.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from streamckpt.base.errors import UsageError
+from streamckpt.base.errors import UnsupportedValueError, UsageError
 from streamckpt.state.adapters.gemini.tensor_parallel import tensor_parallel_part
 from streamckpt.state.compat import torch_private
+from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.tensors.layout import Layout
+
+GEMINI = ("colossalai", "GeminiDDP")
 
 
 class Segment(NamedTuple):
@@ -26,12 +30,14 @@ class Segment(NamedTuple):
     Attributes:
         chunk: The chunk that the optimizer steps: that of the master weights, if there are any.
         span: Where the elements lie in this rank's range of the chunk.
-        layout: Which of the parameter's elements they are.
+        elements: Which of the local parameter's elements they are, as a start and a stop.
+        layout: Which of the full parameter's elements they are.
         declared_ranks: How many ranks hold different elements of the parameter.
     """
 
     chunk: Any
     span: slice
+    elements: tuple[int, int]
     layout: Layout
     declared_ranks: int
 
@@ -40,6 +46,29 @@ class Segment(NamedTuple):
 _segments: weakref.WeakKeyDictionary[nn.Module, dict[int, Segment]] = weakref.WeakKeyDictionary()
 # By the id of a segment, the piece that some view still holds.
 _pieces: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def is_chunked(parameter: object) -> bool:
+    """Whether a GeminiDDP has put this parameter into a chunk."""
+    return hasattr(parameter, "_grad_handle") and is_a(parameter, "colossalai", "ColoParameter")
+
+
+def gemini_of(parameter: nn.Parameter) -> Any:
+    """The GeminiDDP of a chunked parameter.
+
+    Nothing leads from a module to its wrapper. So one that has not been seen yet is sought among all objects, once.
+    """
+    for gemini, segments in _segments.items():
+        if id(parameter) in segments:
+            return gemini
+    for candidate in gc.get_objects():
+        is_gemini = issubclass(type(candidate), nn.Module) and is_a(candidate, *GEMINI)
+        if is_gemini and parameter in getattr(candidate, "param2name", ()):
+            return candidate
+    raise UnsupportedValueError(
+        "Gemini has taken over its parameters",
+        remedy="Put the GeminiDDP itself in the state. It is the model that Booster.boost returns.",
+    )
 
 
 def segments_of(gemini: Any) -> dict[int, Segment]:
@@ -67,14 +96,12 @@ def _locate(gemini: Any, owner: nn.Module, parameter: Any) -> Segment:
 
     part = tensor_parallel_part(owner, parameter)
     stepped = chunk.paired_chunk if gemini.master_weights else chunk
-    if start >= stop:
-        return Segment(stepped, slice(0, 0), part.layout.flat(0, 0), ranks * part.ranks)
-    return Segment(
-        chunk=stepped,
-        span=slice(start - own_start, stop - own_start),
-        layout=part.layout.flat(start - place.offset, stop - place.offset),
-        declared_ranks=ranks * part.ranks,
-    )
+    span = slice(0, 0)
+    elements = (0, 0)
+    if start < stop:
+        span = slice(start - own_start, stop - own_start)
+        elements = (start - place.offset, stop - place.offset)
+    return Segment(stepped, span, elements, part.layout.flat(*elements), ranks * part.ranks)
 
 
 def piece_of(segment: Segment) -> torch.Tensor:

@@ -2,46 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.format.names import EntryPath, encode_key
-from streamckpt.state.adapters.gemini import chunks
+from streamckpt.base.errors import LayoutError
+from streamckpt.format.names import EntryPath, encode_key, show_path
+from streamckpt.state.adapters.gemini import chunks, dropout
 from streamckpt.state.adapters.gemini.tensor_parallel import is_reshaped, tensor_parallel_part
 from streamckpt.state.adapters.module import ModuleView, ParameterMember
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.compat.torch_private import EXTRA_STATE
 from streamckpt.state.tensors.bits import DTYPE_NAMES
-from streamckpt.state.tensors.shards import PlacedTensor
-
-GEMINI = ("colossalai", "GeminiDDP")
+from streamckpt.state.tensors.layout import Layout, is_flat, local_shape
+from streamckpt.state.tensors.shards import EVERYWHERE, PlacedTensor
 
 
 def has_chunked_parameters(module: nn.Module) -> bool:
     """Whether a GeminiDDP has put any of the module's own parameters into a chunk."""
-    return any(map(_is_chunked, torch_private.own_parameters(module).values()))
-
-
-def _is_chunked(parameter: object) -> bool:
-    return hasattr(parameter, "_grad_handle") and is_a(parameter, "colossalai", "ColoParameter")
+    return any(map(chunks.is_chunked, torch_private.own_parameters(module).values()))
 
 
 class GeminiView(ModuleView):
-    """The view of a model with a GeminiDDP in it, read from this rank's chunks. Its `state_dict()` would gather them.
+    """The view of a model that has chunked parameters, read from this rank's chunks. `state_dict()` would gather them.
 
     As in Gemini's own `state_dict()`, the submodules' hooks do not run. Their parameters may have no memory.
     """
 
     def read(self) -> None:
-        self._geminis: list[Any] = [module for module in self.submodules if is_a(module, *GEMINI)]
+        self._geminis: list[Any] = []
         self._segments: dict[int, tuple[chunks.Segment, torch.dtype]] = {}  # With its dtype in Gemini's state dict.
         self._plain: dict[int, torch.Tensor] = {}  # By the id of one of ColossalAI's tensors.
-        for gemini in self._geminis:
-            self._add_chunks(gemini)
+        self._chunked: dict[EntryPath, nn.Parameter] = {}
+        for module in self.submodules:
+            if is_a(module, *chunks.GEMINI):
+                self._add_chunks(module)
 
         for module, _, prefix in self.tree.nodes:
             for name, parameter in torch_private.own_parameters(module).items():
@@ -63,7 +61,29 @@ class GeminiView(ModuleView):
             if path in restored and type(module).get_extra_state is not nn.Module.get_extra_state:
                 module.set_extra_state(restored[path])
 
+    def random_states(self) -> dict[str, Any]:
+        return dropout.states_of(self.tree)
+
+    def set_random_states(self, states: dict[str, Any]) -> None:
+        dropout.set_states(self.tree, states)
+
+    def take_layouts(self, take: Callable[[EntryPath], Layout | None]) -> None:
+        """A declared layout describes the parameter as its layer has it, and the segment is a range of that."""
+        placed: dict[int, PlacedTensor] = {}  # By the id of a parameter, since either name of a tied one may have it.
+        for path, parameter in self._chunked.items():
+            declared = None if is_reshaped(parameter) else take(path)
+            if declared is not None:
+                _check_fit(path, parameter, declared)
+                segment, _ = self._segments[id(parameter)]
+                placed[id(parameter)] = PlacedTensor(self.items[path].tensor, declared.flat(*segment.elements))
+        for number, (piece, member) in enumerate(self.parameters):
+            item = placed.get(id(self._chunked.get(member.path)))
+            if item is not None:
+                self.items[member.path] = item
+                self.parameters[number] = (piece, member._replace(layout=item.layout, declared_ranks=EVERYWHERE))
+
     def _add_chunks(self, gemini: Any) -> None:
+        self._geminis.append(gemini)
         chunks.wait_for_prefetches(gemini)
         for parameter_id, segment in chunks.segments_of(gemini).items():
             # Gemini's own state dict has the master weights in full precision only where it need not gather them.
@@ -73,13 +93,17 @@ class GeminiView(ModuleView):
             # Low-precision weights fit the masters. Buffers and frozen weights are rounded, as when they were wrapped.
             low_precision = DTYPE_NAMES[gemini.mixed_precision]
             self.implied_casts |= {(low_precision, "float32"), ("float32", low_precision)}
+            self.working_dtype = low_precision
 
     def _add_parameter(self, path: EntryPath, owner: nn.Module, parameter: nn.Parameter) -> None:
+        if id(parameter) not in self._segments and chunks.is_chunked(parameter):  # Its GeminiDDP lies outside.
+            self._add_chunks(chunks.gemini_of(parameter))
         if id(parameter) not in self._segments:
             self._add_unchunked_parameter(path, owner, parameter)
             return
         segment, state_dict_dtype = self._segments[id(parameter)]
         piece = chunks.piece_of(segment)
+        self._chunked[path] = parameter
         self.items[path] = piece
         self.place(path, PlacedTensor(piece, segment.layout, segment.declared_ranks), parameter)
         if state_dict_dtype != piece.dtype:
@@ -91,11 +115,6 @@ class GeminiView(ModuleView):
 
     def _add_unchunked_parameter(self, path: EntryPath, owner: nn.Module, parameter: nn.Parameter) -> None:
         """Adds a parameter that is frozen, that Gemini was told to ignore, or that lies outside the GeminiDDP."""
-        if _is_chunked(parameter):
-            raise UnsupportedValueError(
-                "Gemini has taken over its parameters",
-                remedy="Put the GeminiDDP itself in the state. It is the model that Booster.boost returns.",
-            )
         plain = self._as_plain(parameter)
         self.items[path] = plain
         member = ParameterMember(path, parameter.requires_grad)
@@ -111,3 +130,12 @@ class GeminiView(ModuleView):
         if not is_a(tensor, "colossalai", "ColoTensor"):
             return tensor
         return self._plain.setdefault(id(tensor), tensor.data)
+
+
+def _check_fit(path: EntryPath, parameter: nn.Parameter, layout: Layout) -> None:
+    selected = local_shape(layout)
+    fits = parameter.numel() >= selected[0] if is_flat(layout) else parameter.shape == selected
+    if not fits:
+        raise LayoutError(
+            f"its {show_path(path)} has shape {tuple(parameter.shape)}, but its layout selects {selected}"
+        )

@@ -33,10 +33,10 @@ def is_taken_over(value: Any) -> bool:
 
 
 def _is_stand_in(parameter: torch.Tensor) -> bool:
-    """A stand-in is empty, or without master weights a flat view of its chunk. Other wrappers mark such parameters."""
+    """A stand-in is empty, or a flat view of a low-precision chunk. Other wrappers mark such parameters."""
     if type(parameter) is not torch.nn.Parameter or vars(parameter):
         return False
-    is_view = parameter.untyped_storage().nbytes() > parameter.nbytes
+    is_view = parameter.itemsize == 2 and parameter.untyped_storage().nbytes() > parameter.nbytes
     return parameter.ndim == 1 and (parameter.numel() == 0 or is_view)
 
 
@@ -60,10 +60,8 @@ class GeminiOptimizerView(OptimizerView):
         params = []
         state = {}
         settings = []
-        packed_groups = (
-            wrapper.get_param_groups_for_saving()
-        )  # They have torch's settings too, and keys for parameters.
-        for index, packed in enumerate(packed_groups):
+        # These groups have torch's settings too, and keys for parameters.
+        for index, packed in enumerate(wrapper.get_param_groups_for_saving()):
             settings.append(settings_of(packed) | {_DECOUPLED: bool(adam.adamw_mode)})
             group_step = settings[index].pop(_STEP, None)
             for key in packed[PARAMS]:

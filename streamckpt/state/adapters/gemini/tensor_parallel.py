@@ -10,6 +10,8 @@ import torch.distributed as dist
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.state.tensors.layout import Layout, select
 
+PARALLEL_LAYER = ("colossalai", "ParallelModule")
+
 
 class TensorParallelPart(NamedTuple):
     """Which elements of a full parameter this rank's layer has, and among how many ranks the parameter is divided.
