@@ -14,6 +14,7 @@ LAYOUTS = {
     "pipeline": {"pp": 2, "chunks": 2},
     "overlapped gathers": {"distributed": True, "overlap": True},
     "grouped experts": {"ep": 2, "experts": "grouped", "distributed": True},
+    "offloaded": {"distributed": True, "offloaded": 1.0},
     "Megatron-FSDP": {"fsdp": "optim_grads_params", "distributed": True},
 }
 

@@ -1,10 +1,13 @@
 """A small GPT that trains through Megatron's own wrappers, optimizers and schedules, on any layout."""
 
 import dataclasses
+import multiprocessing
+import types
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -13,7 +16,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -46,6 +49,11 @@ class Setup:
     overlap: bool = False
     gathers_in_step: bool = False
     fsdp: str | None = None  # "torch", or a sharding strategy of Megatron-FSDP.
+    instances: int = 1  # Of the distributed optimizer.
+    offloaded: float = 0.0  # The fraction of the optimizer that is on the CPU.
+    precision_aware: bool = False
+    frozen: str | None = None  # The parameters with this in their names.
+    predicted_tokens: int | None = None
     on_gpu: bool = False
     transformer_engine: bool = False
 
@@ -62,7 +70,12 @@ def configure(setup, seed):
         megatron_cpu.patch()
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
-        setup.tp, setup.pp, setup.chunks, expert_model_parallel_size=setup.ep, expert_tensor_parallel_size=setup.etp
+        setup.tp,
+        setup.pp,
+        setup.chunks,
+        expert_model_parallel_size=setup.ep,
+        expert_tensor_parallel_size=setup.etp,
+        num_distributed_optimizer_instances=setup.instances,
     )
     seed += 100 * parallel_state.get_pipeline_model_parallel_rank()
     torch.manual_seed(seed)
@@ -105,22 +118,28 @@ def configure(setup, seed):
         expert_tensor_parallel_size=setup.etp,
         # In 0.16.1 it passes an argument that the wrapper for torch's FSDP does not take. That needs no finishing.
         finalize_model_grads_func=None if setup.fsdp == "torch" else finalize_model_grads,
+        mtp_num_layers=setup.predicted_tokens,
         **experts,
     )
 
 
 def build_chunk(setup, config, stage=None):
+    spec = get_gpt_decoder_block_spec(config, setup.transformer_engine, vp_stage=stage)
+    mtp_spec = setup.predicted_tokens and get_gpt_mtp_block_spec(config, spec, setup.transformer_engine, stage)
     chunk = GPTModel(
         config,
-        get_gpt_decoder_block_spec(config, setup.transformer_engine, vp_stage=stage),
+        spec,
         setup.vocabulary,
         LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
         share_embeddings_and_output_weights=setup.tied,
+        position_embedding_type="rope" if setup.predicted_tokens else "learned_absolute",
+        mtp_block_spec=mtp_spec,
         vp_stage=stage,
     )
-    for parameter in chunk.parameters():
+    for name, parameter in chunk.named_parameters():
+        parameter.requires_grad = not (setup.frozen and setup.frozen in name)
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     if setup.on_gpu:
         chunk.cuda()
@@ -136,6 +155,7 @@ def build(setup, seed):
         overlap_param_gather=setup.overlap,
         grad_reduce_in_fp32=True,
         bucket_size=1500,
+        num_distributed_optimizer_instances=setup.instances,
     )
     wrap = DistributedDataParallel
     if setup.fsdp == "torch":
@@ -165,6 +185,10 @@ def with_optimizer(setup, config, chunks):
         use_distributed_optimizer=setup.distributed,
         overlap_param_gather=setup.overlap,
         overlap_param_gather_with_optimizer_step=setup.gathers_in_step,
+        optimizer_cpu_offload=setup.offloaded > 0,
+        optimizer_offload_fraction=setup.offloaded,
+        use_precision_aware_optimizer=setup.precision_aware,
+        pin_cpu_grads=setup.on_gpu,
     )
     optimizer = get_megatron_optimizer(optimizer_config, chunks)
     config.grad_scale_func = optimizer.scale_loss
@@ -231,6 +255,13 @@ def local_state(state):
         "tracker": tensor_parallel.get_cuda_rng_tracker().get_states(),
     }
     return torch.utils._pytree.tree_map_only(torch.Tensor, _local_copy, found)
+
+
+def save_as_megatron(records, folder):
+    """Writes one of Megatron's own checkpoints into a folder that exists."""
+    results = multiprocessing.get_context("fork").SimpleQueue()  # Megatron's takes seconds to start.
+    filesystem_async._results_queue = types.SimpleNamespace(put=results.put, get_nowait=results.get)
+    dist_checkpointing.save(records, str(folder))
 
 
 def _local_copy(tensor):

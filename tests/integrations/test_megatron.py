@@ -21,6 +21,7 @@ JOBS = {
     "experts in fp16": (4, DROPOUT.but(pp=2, ep=2, experts="sequential", dtype=torch.float16, distributed=True)),
     "grouped experts": (4, DROPOUT.but(ep=2, etp=2, experts="grouped", layers=2)),
     "distributed fp32": (2, DROPOUT.but(dtype=torch.float32, distributed=True, overlap=True, layers=2)),
+    "offloaded": (2, DROPOUT.but(distributed=True, offloaded=1.0, precision_aware=True, layers=1)),
     "torch's FSDP": (4, DROPOUT.but(tp=2, fsdp="torch", tied=False, layers=1)),
     "Megatron-FSDP": (4, DROPOUT.but(tp=2, fsdp="optim_grads_params", distributed=True, layers=1)),
 }
@@ -44,7 +45,7 @@ def _train_and_die(run, setup, options):
 
 def _resume(run, setup, options):
     """Returns the step that it went on from."""
-    expected_losses, expected_state = torch.load(f"{run}-unbroken-{dist.get_rank()}")
+    expected_losses, expected_state = torch.load(f"{run}-unbroken-{dist.get_rank()}", weights_only=False)
     state = build(setup, seed=1)
     with Checkpointer(run, state, **options) as ckpt:
         losses = train(state, ckpt.steps(4))
@@ -70,6 +71,25 @@ def test_it_resumes_from_a_snapshot(run, new_sidecar):
     assert set(passes_on_ranks(4, _resume, run, setup, options)) <= {2, 3}
 
 
+def _resume_elsewhere(run, setup, options):
+    expected_losses, _ = torch.load(f"{run}-unbroken-0")
+    state = build(setup, seed=1)
+    with Checkpointer(run, state, **options) as ckpt:
+        with pytest.warns(streamckpt.CheckpointWarning, match="random state was left"):
+            ckpt.resume()
+        losses = train(state, ckpt.steps(4))
+    assert len(losses) in (1, 2)
+    assert losses == pytest.approx(expected_losses[-len(losses) :], rel=5e-3)
+
+
+def test_a_snapshot_serves_another_layout(run, new_sidecar):
+    sidecar = new_sidecar().start("--rescue-after", "1h")
+    setup = Setup(layers=2, distributed=True, overlap=True)
+    options = {"every": 100, "snapshot_every": 1, "daemon": sidecar.socket}
+    assert on_ranks(2, _train_and_die, run, setup.but(pp=2), options) == [-signal.SIGKILL] * 2
+    passes_on_ranks(2, _resume_elsewhere, run, setup.but(tp=2), options)
+
+
 def _roll_back(run, setups):
     for number, setup in enumerate(setups):
         state = build(setup, seed=0)
@@ -85,6 +105,8 @@ def test_a_job_that_has_gone_on_can_roll_back(run):
     setups = [
         small.but(dtype=torch.float16),
         small.but(distributed=True, overlap=True),
+        small.but(distributed=True, offloaded=0.5),
+        small.but(distributed=True, offloaded=1.0, precision_aware=True),
         small.but(fsdp="torch", tied=False),
     ]
     setups += [small.but(fsdp=kind, distributed=True) for kind in ("optim", "optim_grads", "optim_grads_params")]
@@ -101,7 +123,7 @@ def _load_weights_alone(run, setups):
         for is_wrapped in (True, False):
             state = build(setup, seed=1)
             (chunk,) = state["model"]
-            streamckpt.load(f"{run}-{number}", {"model": chunk if is_wrapped else chunk.module.module})
+            streamckpt.load(f"{run}-{number}", {"model": [chunk if is_wrapped else chunk.module.module]})
             for group in state["optim"].param_groups:
                 group["lr"] = 0.0
             train(state, [0])  # This copies the masters into the weights.
@@ -114,6 +136,8 @@ def test_the_masters_follow_weights_that_are_loaded_without_the_optimizer(run):
         small,
         small.but(distributed=True),
         small.but(distributed=True, overlap=True),
+        small.but(distributed=True, offloaded=0.5),
+        small.but(distributed=True, offloaded=1.0, precision_aware=True),
         small.but(fsdp="torch", tied=False),
     ]
     passes_on_ranks(2, _load_weights_alone, run, [*setups, small.but(fsdp="optim_grads_params", distributed=True)])
@@ -133,11 +157,9 @@ def _load_in_two_calls(run):
 
     with pytest.raises(streamckpt.UnsupportedValueError, match="its model or its engine must be in the state"):
         streamckpt.save(run, {"optim": state["optim"]}, 1)
-    for flag in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
-        setattr(state["optim"].config, flag, True)
-        with pytest.raises(streamckpt.UnsupportedValueError, match=f"Set {flag}=False"):
-            streamckpt.save(run, state, 1)
-        setattr(state["optim"].config, flag, False)
+    state["optim"].config.use_precision_aware_optimizer = True  # Transformer Engine would then have the masters.
+    with pytest.raises(streamckpt.UnsupportedValueError, match="Set use_precision_aware_optimizer=False"):
+        streamckpt.save(run, state, 1)
 
 
 def test_masters_that_were_loaded_first_stay_and_what_cannot_be_saved_is_refused(run):
@@ -164,6 +186,57 @@ def test_a_job_goes_on_with_fewer_ranks(run):
     assert passes_on_ranks(2, _resume_fewer, run)[0] == pytest.approx(expected, rel=2e-3)
 
 
+def _go_on_by_a_detour(run, setup, detour):
+    """Steps that follow a stay on another layout equal those of an unbroken run."""
+    state = build(setup, seed=0)
+    train(state, range(2))
+    streamckpt.save(run, state)
+    expected = train(state, range(2, 4)), local_state(state)["stepped"]
+
+    state = build(detour, seed=1)
+    streamckpt.load(run, state)
+    streamckpt.save(run, state, 1)
+    assert train(state, range(2, 4)) == pytest.approx(expected[0], rel=5e-3), detour
+
+    state = build(setup, seed=2)
+    streamckpt.load(run, state)
+    assert_same((train(state, range(2, 4)), local_state(state)["stepped"]), expected, str(detour))
+
+
+def _take_detours(run):
+    plain = Setup(layers=2, distributed=True)
+    offloaded = plain.but(offloaded=0.5, precision_aware=True, overlap=True)
+    frozen = plain.but(frozen="attention")
+    pairs = [(offloaded, plain.but(pp=2)), (plain, offloaded.but(tp=2)), (frozen.but(overlap=True), frozen.but(pp=2))]
+    for number, (setup, detour) in enumerate(pairs):
+        _go_on_by_a_detour(f"{run}-{number}", setup, detour)
+
+
+def test_offloaded_and_frozen_parameters_come_back_from_other_layouts(run):
+    passes_on_ranks(2, _take_detours, run)
+
+
+def _overflow_at_first(run):
+    setup = Setup(layers=1, dtype=torch.float16, distributed=True)
+    state = build(setup, seed=0)
+    (optimizer,) = state["optim"].chained_optimizers
+    optimizer.grad_scaler.scale.fill_(2.0**30)
+    train(state, range(2))
+    assert not optimizer.optimizer.state  # Both steps were skipped.
+    optimizer.grad_scaler.scale.fill_(8.0)
+    streamckpt.save(run, state)
+    expected = train(state, range(2, 4)), local_state(state)["stepped"]
+
+    state = build(setup, seed=1)
+    train(state, range(1))
+    streamckpt.load(run, state)
+    assert_same((train(state, range(2, 4)), local_state(state)["stepped"]), expected)
+
+
+def test_an_optimizer_whose_steps_have_all_overflowed_comes_back(run):
+    passes_on_ranks(2, _overflow_at_first, run)
+
+
 def _move_scalers(run):
     setup = Setup(layers=2, experts="sequential", dtype=torch.float16)
     state = build(setup.but(ep=2, distributed=True), seed=0)
@@ -181,6 +254,19 @@ def _move_scalers(run):
 
 def test_each_grad_scaler_of_a_chain_comes_back(run):
     passes_on_ranks(2, _move_scalers, run)
+
+
+def _predict_with_tied_stages(run):
+    state = build(Setup(layers=2, pp=2, predicted_tokens=1), seed=0)
+    with pytest.raises(streamckpt.UnsupportedValueError, match="sharded_state_dict of GPTModel fails"):
+        streamckpt.save(run, state)
+    if dist.get_rank() == 1:
+        with pytest.raises(AssertionError, match=r"output_layer\.weight"):
+            state["model"][0].module.module.sharded_state_dict()
+
+
+def test_a_model_that_megatron_cannot_save_itself_is_refused_on_all_ranks(run):
+    passes_on_ranks(2, _predict_with_tied_stages, run)
 
 
 def _resume_on_other_sizes(run):

@@ -1,6 +1,7 @@
 """A model and its optimizer move from layout to layout. Megatron's own dist_checkpointing says what each must hold."""
 
-import multiprocessing
+import math
+from unittest import TestCase
 
 import pytest
 import safetensors.torch
@@ -8,11 +9,19 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.utils import unwrap_model
 
 import streamckpt
-from tests.integrations.megatron_jobs import Setup, build, build_chunk, configure, local_state, run_schedule, train
+from tests.integrations.megatron_jobs import (
+    Setup,
+    build,
+    build_chunk,
+    configure,
+    local_state,
+    run_schedule,
+    save_as_megatron,
+    train,
+)
 from tests.support.compare import assert_same, assert_same_items
 from tests.support.ranks import passes_on_ranks
 
@@ -59,8 +68,7 @@ def _start(folder, setup):
     train(state, range(2))
     streamckpt.save(folder / "0", state)
     records = _records(state["model"], lambda tensor, kind: _held(state["optim"], tensor, kind)[0])
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()  # Megatron's takes seconds to start.
-    dist_checkpointing.save(records, str(folder / "oracle"))
+    save_as_megatron(records, folder / "oracle")
     return run_schedule(state["model"], 9, forward_only=True)
 
 
@@ -102,12 +110,14 @@ DENSE = Setup()
 UNTIED = Setup(tied=False, layers=2, dtype=torch.float32)
 EXPERTS = Setup(experts="sequential")
 GROUPED = Setup(experts="grouped", layers=2)
+PREDICTING = Setup(predicted_tokens=2, layers=2, tied=False)
 JOURNEYS = {
     "dense": [
         DENSE.but(tp=2, pp=2),
         DENSE.but(pp=2, chunks=2, distributed=True, overlap=True, vocabulary=44),
         DENSE.but(tp=2, distributed=True, vocabulary=36),
         DENSE.but(pp=4),
+        DENSE.but(distributed=True, instances=2, overlap=True),
         DENSE.but(pp=2, first_stage_layers=3, distributed=True),
         DENSE,
     ],
@@ -117,6 +127,12 @@ JOURNEYS = {
         UNTIED.but(tp=2, fsdp="torch"),
         UNTIED.but(pp=2, distributed=True),
         UNTIED.but(vocabulary=30),
+    ],
+    "predicted tokens": [
+        PREDICTING.but(tp=2, pp=2),
+        PREDICTING.but(distributed=True),
+        PREDICTING.but(pp=2),
+        PREDICTING,
     ],
     "experts": [
         EXPERTS.but(pp=2, ep=2),
@@ -176,15 +192,61 @@ def test_half_precision_moves_from_and_to_megatron_fsdp_with_a_cast(run):
     passes_on_ranks(2, _cast, run)
 
 
-def _shrink(run):
-    setup = Setup(layers=1, tp=2, vocabulary=512)
-    streamckpt.save(run, build(setup, seed=0))
-    state = build(setup.but(vocabulary=256), seed=1)
+def _embeddings(state):
+    """All rows of the weights, the masters and the moments."""
+    model = state["model"][0]
+    optimizer = state["optim"]
+    name = "embedding.word_embeddings.weight"
+    parameter = unwrap_model(model).get_parameter(name)
+    found = []
+    for kind in KINDS:
+        shards = [None] * parallel_state.get_tensor_model_parallel_world_size()
+        group = parallel_state.get_tensor_model_parallel_group()
+        dist.all_gather_object(shards, _held(optimizer, parameter, kind)[0].detach().float(), group)
+        found.append(torch.cat(shards))
+    return torch.stack(found)
+
+
+def _padded(tp):
+    """300 tokens, padded as Megatron-LM does by default."""
+    return Setup(layers=1, tp=tp, vocabulary=math.ceil(300 / (128 * tp)) * 128 * tp)
+
+
+def _repad(folder):
+    state = build(_padded(4), seed=0)
+    train(state, range(1))
+    streamckpt.save(folder / "sharded", state)
+    expected = _embeddings(state)
+    whole = streamckpt.full_state_dict(state["model"][0])
+    if dist.get_rank() == 0:
+        streamckpt.merge(folder / "sharded", folder / "merged", format="streamckpt")
+    dist.barrier()
+
+    for source in ("sharded", "merged"):
+        state = build(_padded(1), seed=1)
+        with TestCase().assertLogs("streamckpt", "WARNING") as logged:
+            streamckpt.load(folder / source, state)
+        assert "dropped as padding: model.0.embedding.word_embeddings.weight" in logged.output[0]
+        assert_same(_embeddings(state), expected[:, :384].clone())
+    streamckpt.save(folder / "small", state)
+
+    state = build(_padded(4), seed=2)
+    streamckpt.load(folder / "small", state)
+    expected[:, 384:] = 0
+    assert_same(_embeddings(state), expected)
+
+    model = build(_padded(1), seed=3)["model"][0]
+    streamckpt.load_full_state_dict(model, whole)
+    assert_same(unwrap_model(model).embedding.word_embeddings.weight.detach().float(), expected[0, :384].clone())
+
+    # 384 rows can only have been rounded up to a multiple of 128.
+    state = build(Setup(layers=1, vocabulary=256, distributed=True), seed=4)
     before = local_state(state)
-    with pytest.raises(streamckpt.StateMismatchError, match=r"word_embeddings.weight has 256 rows.*Give it 512"):
-        streamckpt.load(run, state)
+    for only in (None, "optim"):
+        with pytest.raises(streamckpt.StateMismatchError, match=r"word_embeddings.weight\S* has 256 rows.*Give it 384"):
+            streamckpt.load(folder / "small", state, only=only)
     assert_same(local_state(state), before)
 
 
-def test_more_rows_than_padding_explains_are_not_dropped(run):
-    passes_on_ranks(2, _shrink, run)
+def test_a_vocabulary_is_padded_anew_but_loses_no_more_rows_than_padding_explains(tmp_path):
+    passes_on_ranks(4, _repad, tmp_path)

@@ -7,14 +7,14 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard
 from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.bert.bert_model import BertModel
 from torch import nn
 
 import streamckpt
-from streamckpt import Checkpointer
+from streamckpt import Checkpointer, Layout
 from streamckpt.state.adapters.registry import with_chunks_joined
 from streamckpt.state.snapshot.recapture import Recapturer
 from tests.integrations import megatron_jobs
@@ -55,6 +55,66 @@ def _resume_the_release(run):
 def test_a_run_of_the_first_release_goes_on_with_its_list_and_its_own_tracker(run):
     shutil.copytree(STORED / "run", run)
     passes_on_ranks(2, _resume_the_release, run)
+
+
+def _index_lists(run):
+    setup = Setup(dtype=torch.float32)
+    name = "decoder.layers.3.mlp.linear_fc2.bias"
+    for number, layout in enumerate([setup.but(tp=2), setup.but(pp=2), setup.but(pp=2, chunks=2)]):
+        chunks = build(layout, seed=0)["model"]
+        for kind in (list, tuple):
+            url = f"{run}-{number}-{kind.__name__}"
+            state = {"model": kind(chunks)}
+            streamckpt.save(url, state, exclude="model.0.embedding")
+            (stored,) = streamckpt.load(url).state["model"]
+            assert name in stored and not any(key.startswith("embedding") for key in stored)
+            streamckpt.load(url, state, only="model.0.decoder")
+            assert state["model"] == kind(chunks)
+
+    # These are two models, and each is a stage of its own pipeline.
+    layout = setup.but(pp=2)
+    config = configure(layout, seed=0)
+    streamckpt.save(run, {"models": [build_chunk(layout, config) for _ in range(2)]})
+    teacher, student = streamckpt.load(run).state["models"]
+    assert teacher.keys() == student.keys()
+    layout = setup.but(tp=2)
+    model = build_chunk(layout, configure(layout, seed=1))
+    streamckpt.load(run, {"student": model}, rename={"models.1": "student"})
+    assert_same_items(dict(streamckpt.full_state_dict(model)), dict(student))
+
+
+def test_a_list_of_chunks_is_item_0_on_any_layout_and_a_list_of_models_stays_one(run):
+    passes_on_ranks(2, _index_lists, run)
+
+
+def _declare_embeddings(run):
+    setup = Setup(layers=1, dtype=torch.float32)
+    name = "embedding.word_embeddings.weight"
+    layouts = {f"model.{name}": Layout((64, 16)).split(0, dist.get_rank(), 2)}
+    for number, declared in enumerate([{"per_rank": "model"}, {"layouts": layouts}]):
+        model = build_chunk(setup, configure(setup, seed=0))
+        model.get_parameter(name).data += dist.get_rank()
+        streamckpt.save(run, {"model": model}, number, **declared)
+        other = build_chunk(setup, configure(setup, seed=1))
+        streamckpt.load(run, {"model": other}, layouts=declared.get("layouts"))
+        assert_same(dict(other.state_dict()), dict(model.state_dict()))
+
+
+def test_embeddings_that_megatron_has_not_sharded_may_be_declared_as_any_other_tensor(run):
+    passes_on_ranks(2, _declare_embeddings, run)
+
+
+def _add_a_generator_late(run):
+    setup = Setup(layers=1, tp=2, dtype=torch.float32)
+    for total in (1, 2):
+        with Checkpointer(run, {"model": build_chunk(setup, configure(setup, seed=0))}) as ckpt:
+            ckpt.resume()
+            tensor_parallel.get_cuda_rng_tracker().add("mine", seed=77)
+            assert list(ckpt.steps(total)) == [total - 1]
+
+
+def test_a_program_may_add_to_the_tracker_after_its_resume(run):
+    passes_on_ranks(2, _add_a_generator_late, run)
 
 
 class Critic(nn.Module):
@@ -144,7 +204,7 @@ def _bert(setup, seed):
 def _move_bert(run):
     setup = Setup(layers=2, dtype=torch.float32)
     model = _bert(setup, seed=0)
-    streamckpt.save(run, {"model": model})
+    streamckpt.save(run, {"model": [model]})
     expected = dict(model.state_dict())
     for step, other in enumerate([setup.but(pp=2), setup.but(tp=2), setup], start=1):
         model = _bert(other, seed=step)

@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 import types
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -76,11 +77,28 @@ class _Patched:
         return getattr(self._module, name)
 
 
+def _offloading_as_on_gpu(divide):
+    """While Megatron chooses what to offload, each tensor is on the GPU but the one that it has just pinned."""
+
+    def divide_as_on_gpu(optimizer, fraction):
+        pinned = []
+        is_cuda = property(lambda _: not (pinned and pinned.pop()))
+        with (
+            mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: pinned.append(True) or tensor),
+            mock.patch.object(torch.Tensor, "is_cuda", is_cuda),
+        ):
+            return divide(optimizer, fraction)
+
+    return divide_as_on_gpu
+
+
 @functools.cache
 def patch():
     """For a process of its own. The CPU's generator stands in for the GPU's, so dropout draws from the tracker."""
     from megatron.core.distributed.fsdp import mcore_fsdp_adapter
     from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
+    from megatron.core.optimizer import optimizer_config
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer as Hybrid
     from megatron.core.tensor_parallel import mappings, random
     from megatron.core.transformer.moe import grouped_gemm_util, moe_utils, token_dispatcher
 
@@ -107,12 +125,16 @@ def patch():
     mcore_fsdp_adapter.torch = megatron_fsdp.torch = _Patched(torch, device=lambda *_: torch.device("cpu"))
     mappings.torch = _Patched(torch, distributed=_Patched(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter))
 
+    Hybrid._get_sub_optimizer_param_groups = _offloading_as_on_gpu(Hybrid._get_sub_optimizer_param_groups)
+
     # Megatron turns counts into numbers only as it moves them off a GPU.
     token_dispatcher.maybe_move_tensor_to_cpu = _moved_to_cpu
 
     # Where Transformer Engine is missing, Megatron leaves the first of these undefined, and the second no class.
+    # It also compares that package's version, even where it does not need the package.
     moe_utils.te_general_gemm = None
     mcore_fsdp_adapter.TELinear = type("TELinear", (), {})
+    optimizer_config.is_te_min_version = lambda *_: False
     grouped_gemm_util.grouped_gemm = grouped_gemm_util.ops = types.SimpleNamespace(gmm=_grouped_matmul)
 
 

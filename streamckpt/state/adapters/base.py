@@ -77,7 +77,7 @@ class Adapter:
         return {}
 
     def are_chunks(self, items: Sequence[Any]) -> bool:
-        """Whether a list at the top level of the state is one model's chunks on this rank. It is saved as `Parts`."""
+        """Whether a list at the top level of the state is several chunks of one model. They are saved as its item 0."""
         return False
 
     # Optimizers and schedulers

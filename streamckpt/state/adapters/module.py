@@ -38,7 +38,8 @@ class ParameterMember(NamedTuple):
         span: Where those elements lie in the tensor, if that is a flat one that holds several parameters.
         declared_ranks: How many ranks the layout accounts for, as in `PlacedTensor`.
         steps_when_empty: Whether a rank that has none of its elements still keeps optimizer state for it.
-        padding_per_rank: As in `PlacedTensor`.
+        padding_multiple: If its last rows may be padding, as a vocabulary's are, a multiple of any number to which they
+            may be rounded up. It then loads from a tensor with another number of rows, and so does its state.
     """
 
     path: EntryPath
@@ -47,7 +48,7 @@ class ParameterMember(NamedTuple):
     span: slice | None = None
     declared_ranks: int = EVERYWHERE
     steps_when_empty: bool = True
-    padding_per_rank: int = 0
+    padding_multiple: int = 0
 
 
 class PretrainedConfigs(NamedTuple):

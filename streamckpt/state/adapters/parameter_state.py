@@ -23,7 +23,7 @@ def member_part(member: ParameterMember, tensor: torch.Tensor) -> torch.Tensor |
         return tensor
     if member.span is not None:
         tensor = tensor.detach()[member.span]
-    return PlacedTensor(tensor, member.layout, member.declared_ranks, member.padding_per_rank)
+    return PlacedTensor(tensor, member.layout, member.declared_ranks)
 
 
 def state_part(member: ParameterMember, parameter: torch.Tensor, state: torch.Tensor) -> torch.Tensor | PlacedTensor:

@@ -256,19 +256,23 @@ def parallel_sizes() -> dict[str, int]:
 
 
 class _WithParts(ChainMap[Any, Any]):
-    """A state in which some lists read as `Parts`. What is written goes to the state itself."""
+    """A state in which some lists are replaced. Those are restored in place, and all else is written to the state."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.maps[-1][key] = value
+        replaced, state = self.maps
+        if key not in replaced:
+            state[key] = value
 
 
-def with_chunks_joined(state: Mapping[Any, Any], but_for: Container[Any] = ()) -> Mapping[Any, Any]:
-    """The state with each list of one model's chunks as `Parts`, unless its key is in `but_for`."""
+def with_chunks_joined(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """The state in which each list of one model's chunks has one item, their `Parts`.
+
+    That gives the names which the same program has on a layout with one chunk on each rank.
+    """
     joined = {}
     for key, value in state.items():
-        is_list = type(value) in (list, tuple) and key not in but_for
-        if is_list and any(adapter.are_chunks(value) for adapter in ADAPTERS):
-            joined[key] = Parts(value)
+        if type(value) in (list, tuple) and any(adapter.are_chunks(value) for adapter in ADAPTERS):
+            joined[key] = type(value)([Parts(value)])
     if not joined:
         return state
     return _WithParts(joined, state)  # type: ignore[arg-type]

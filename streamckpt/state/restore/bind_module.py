@@ -53,6 +53,9 @@ class _ModuleBinder:
     def bind(self, node: SavedNode) -> Builder | None:
         view = self._view
         view.before_restore()
+        for _, member in view.parameters:
+            if member.padding_multiple:
+                self._binding.targets.allow_padding((*self._path, *member.path), member.padding_multiple)
         self._ledger.touched.extend(view.submodules)
         self._allow_casts(node)
         keys = {name: key_name(name) for name in view.items}

@@ -167,13 +167,14 @@ class _OptimizerBinder:
             self._ledger.take(saved.node)
             is_lazy = torch.nn.parameter.is_lazy(tensor.parameter.tensor)
             shape = None if is_lazy else outer_shards(member_part(member, tensor.parameter.tensor)).shape
-            fits = shape == saved.slot.shape or differs_in_padding(member.padding_per_rank, shape, saved.slot.shape)
+            fits = shape == saved.slot.shape or differs_in_padding(member.padding_multiple, shape, saved.slot.shape)
             if saved.slot.described and not fits and self._binding.options.selects(saved.node.path):
                 self._ledger.take_subtree(saved.node)
                 parameter = "a lazy parameter" if is_lazy else f"a parameter of shape {shape}"
                 text = f"belongs to {parameter}, but {saved.slot.shape} was saved."
                 self._ledger.mismatch(saved.node.path, text)
             else:
+                self._binding.targets.allow_padding(saved.node.path, member.padding_multiple)
                 pairs.append(PairedMember(member, saved))
         return pairs
 
@@ -183,6 +184,7 @@ class _OptimizerBinder:
         if node is None:
             return
         if tensor.parameter.is_master:
+            self._binding.targets.allow_padding(node.path, pair.member.padding_multiple)
             self._bind_entry(node.path, node, member_part(pair.member, tensor.parameter.tensor), BindContext())
         elif tensor.named:
             self._ledger.take(node)  # A module holds it now, and restores it.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from streamckpt.base.collector import garbage_collector_paused
-from streamckpt.format.entries import Container
 from streamckpt.format.names import RANDOM_STATE_KEY
 from streamckpt.state.adapters import registry
 from streamckpt.state.collective.ranks import Ranks
@@ -29,7 +28,6 @@ from streamckpt.state.restore.source import RestoreSource
 from streamckpt.state.restore.targets import Targets
 from streamckpt.state.snapshot import staging
 from streamckpt.state.values import randomness
-from streamckpt.state.values.containers import SEQUENCE_NAMES
 from streamckpt.state.values.known_classes import KnownClasses
 
 
@@ -72,7 +70,7 @@ class InPlaceRestore:
         root = self.saved.root
         # Of the objects inside a framework's engine, a resume asks for all, and a load only for those that were saved.
         state = registry.with_engine_parts(state, None if resuming else root.children)
-        state = registry.with_chunks_joined(state, but_for=self._saved_lists())
+        state = registry.with_chunks_joined(state)
         self.index = StateIndex(state, layouts_as_stored(source, options.layouts), root.path_of_key)
         self.targets.templates.add(self.index.all_parameters())
         change = find_layout_change(self.saved, self.index)
@@ -90,11 +88,6 @@ class InPlaceRestore:
             self.position = bind_position(binding)
         self.targets.allocate(self.index.all_parameters())
         self._note_side_effects()
-
-    def _saved_lists(self) -> set[str]:
-        """The names at the top level that were saved as lists or tuples."""
-        entries = {key: self.saved.first_entry(node) for key, node in self.saved.root.children.items()}
-        return {key for key, entry in entries.items() if isinstance(entry, Container) and entry.type in SEQUENCE_NAMES}
 
     def _bind_random_state(self) -> None:
         saved = self.saved

@@ -28,11 +28,11 @@ from streamckpt.state.snapshot.recorder import REPLICATED_FROM
 from streamckpt.state.tensors.annotated import annotated_like, is_annotated
 from streamckpt.state.tensors.bits import DTYPES, ORDINARY_TYPES, can_share
 from streamckpt.state.tensors.layout import Layout
-from streamckpt.state.tensors.padding import differs_in_padding, without_new_padding
+from streamckpt.state.tensors.padding import differs_in_padding, most_padding, without_new_padding
 from streamckpt.state.tensors.placement import devices_used
 from streamckpt.state.tensors.sampling import fingerprint
 from streamckpt.state.tensors.self_overlap import cannot_hold_error, may_overlap_itself
-from streamckpt.state.tensors.shards import LocalShards, PlacedTensor, is_dtensor, local_shards, unplaced
+from streamckpt.state.tensors.shards import LocalShards, is_dtensor, local_shards, unplaced
 from streamckpt.state.tensors.subclasses import forget_derived_values, local_tensor_of
 
 # Gives the dtype for a saved tensor that has no live counterpart.
@@ -106,6 +106,7 @@ class Targets:
         self._ledger = ledger
         self._cast = cast
         self._casts_below: dict[EntryPath, set[tuple[str, str]]] = {}
+        self._padding_multiples: dict[EntryPath, int] = {}
         self._new_dtype = new_dtype or (lambda entry: entry.dtype)
         self._stand_in = stand_in
         self._writer = DestinationWriter()
@@ -124,10 +125,9 @@ class Targets:
         """Plans to fill `live` in place, since other objects may refer to it. Returns what gives the restored value."""
         shards = local_shards(live, layout)
         identity = shards.identity()
-        if isinstance(live, PlacedTensor) and differs_in_padding(
-            live.padding_per_rank, shards.shape, copy.tensor.shape
-        ):
-            self._check_dropped_rows(path, copy, live)
+        padding_multiple = self._padding_multiples.get(path) or self._padding_multiples.get(path[:-1], 0)
+        if differs_in_padding(padding_multiple, shards.shape, copy.tensor.shape):
+            self._check_dropped_rows(path, shards.shape[0], copy.tensor.shape[0], padding_multiple)
             shards, padding = without_new_padding(shards, copy.tensor.shape)
             self._new_padding += padding
         if self._check_fit(path, copy.tensor, shards):
@@ -140,19 +140,15 @@ class Targets:
             return ReadyValue(live)
         return functools.partial(_copy_back, path, shards.local, live)
 
-    def _check_dropped_rows(self, path: EntryPath, copy: SavedCopy, live: PlacedTensor) -> None:
-        """Refuses to drop more of a parameter's rows than can have been padding. Its optimizer state follows it."""
-        entry = copy.tensor
-        saved_rows = entry.shape[0]
-        rows = live.layout.full_shape[0]
-        if rows > saved_rows or not isinstance(live.tensor, torch.nn.Parameter):
+    def _check_dropped_rows(self, path: EntryPath, rows: int, saved_rows: int, padding_multiple: int) -> None:
+        """Refuses to drop more of a tensor's rows than can have been padding."""
+        if rows > saved_rows:
             return
-        writers = {shard.rank for shard in self._source.catalog.shards(entry, copy.holder)}
-        if saved_rows - rows < live.padding_per_rank * len(writers):
+        if saved_rows - rows <= most_padding(saved_rows, padding_multiple):
             self._ledger.findings.padding_dropped.append(path)
             return
-        text = f"has {rows} rows, but {saved_rows} were saved, and so many more are no padding. Give it {saved_rows}"
-        self._ledger.mismatch(path, f"{text} or more.")
+        text = f"has {rows} rows, but {saved_rows} were saved, and padding cannot explain the difference."
+        self._ledger.mismatch(path, f"{text} Give it {saved_rows} rows or more.")
 
     def _hold_the_same(self, first: SavedCopy, second: SavedCopy) -> bool:
         # DCP and pipeline stages save a tied weight under each of its names, so it may take reading both to tell.
@@ -196,6 +192,11 @@ class Targets:
         """Lets the tensors below `prefix` make these (saved, live) changes of dtype, even without `cast`."""
         if casts:
             self._casts_below.setdefault(prefix, set()).update(casts)
+
+    def allow_padding(self, path: EntryPath, multiple: int) -> None:
+        """Lets the tensors at `path` and right below it differ in padding. `multiple` is as in `ParameterMember`."""
+        if multiple:
+            self._padding_multiples[path] = multiple
 
     def _may_cast(self, path: EntryPath, saved: str, live: str) -> bool:
         allowed = (casts for prefix, casts in self._casts_below.items() if path[: len(prefix)] == prefix)

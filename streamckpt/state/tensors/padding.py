@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from msgspec.structs import replace
 
 from streamckpt.format.boxes import Box, Shape
 from streamckpt.state.tensors.shards import LocalShards
 
+_LEAST_MULTIPLE = 128  # Fewer rows than this always pass for padding, since a program may round up in any way.
 
-def differs_in_padding(padding_per_rank: int, shape: Shape | None, saved_shape: Shape) -> bool:
+
+def differs_in_padding(padding_multiple: int, shape: Shape | None, saved_shape: Shape) -> bool:
     """Whether a tensor may have padding, and its shape differs from the saved one in the number of rows alone."""
-    if not padding_per_rank or shape is None or shape == saved_shape:
+    if not padding_multiple or shape is None or shape == saved_shape:
         return False
     return len(shape) == len(saved_shape) and shape[1:] == saved_shape[1:]
+
+
+def most_padding(saved_rows: int, padding_multiple: int) -> int:
+    """How many of the saved rows can be padding. They were rounded up to a number that divides both arguments."""
+    return max(math.gcd(saved_rows, padding_multiple), _LEAST_MULTIPLE) - 1
 
 
 def without_new_padding(shards: LocalShards, saved_shape: Shape) -> tuple[LocalShards, list[torch.Tensor]]:

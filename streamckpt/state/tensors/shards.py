@@ -48,14 +48,11 @@ class PlacedTensor(NamedTuple):
         layout: Which elements of the full tensor it holds.
         declared_ranks: How many ranks the layout accounts for. Among that many, equal boxes are known to be
             replicas. If more ranks hold the tensor, a save compares samples of them.
-        padding_per_rank: If the last rows of the full tensor are padding, as those of a vocabulary may be, how many
-            each rank that shards it may add. It then loads from a tensor with another number of rows.
     """
 
     tensor: torch.Tensor
     layout: Layout
     declared_ranks: int = EVERYWHERE
-    padding_per_rank: int = 0
 
 
 class LocalShards(Struct, frozen=True):
@@ -176,7 +173,7 @@ def local_shards(value: Any, layout: Layout | None = None) -> LocalShards:
         elif torch_private.is_sharded_tensor(value):
             return _shards_of_sharded_tensor(value)
         elif isinstance(value, PlacedTensor):
-            tensor, layout, declared_ranks, _ = value
+            tensor, layout, declared_ranks = value
             tensor = local_tensor_of(tensor)
     local = checked_tensor(tensor)
     if layout is not None:

@@ -20,6 +20,8 @@ from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.adapters.optimizer import OptimizerView
 from streamckpt.state.compat.class_names import classes_of, is_a
 
+_FSDP_WRAPPERS = classes_of("megatron", "TorchFullyShardedDataParallel", "MegatronFSDP")
+
 
 class MegatronAdapter(Adapter):
     """Gives Megatron's models and optimizers their views, and saves its tracker of random states."""
@@ -37,9 +39,9 @@ class MegatronAdapter(Adapter):
         return FsdpView if _has_fsdp(tree) else MegatronView
 
     def are_chunks(self, items: Sequence[Any]) -> bool:
-        if not items or not process_state.is_initialized():
+        if len(items) < 2 or process_state.parallel_sizes().get("pipeline", 1) == 1:
             return False
-        return all(_chunks_on_a_rank(item) == len(items) for item in items)
+        return all(_virtual_stage_of(item) == number for number, item in enumerate(items))
 
     def optimizer_view(self, value: Any) -> OptimizerView | None:
         return MegatronOptimizerView(value) if needs_view(value) else None
@@ -60,18 +62,16 @@ class MegatronAdapter(Adapter):
 
 def _has_fsdp(tree: ModuleTree) -> bool:
     """Whether one of Megatron's wrappers for FSDP is in the model, or around it."""
-    if ("megatron", "TorchFullyShardedDataParallel") in tree.class_names or (
-        "megatron",
-        "MegatronFSDP",
-    ) in tree.class_names:
+    if not _FSDP_WRAPPERS.isdisjoint(tree.class_names):
         return True
     return hasattr(next(tree.root.parameters(), None), "__fsdp_param__")
 
 
-def _chunks_on_a_rank(item: object) -> int | None:
-    """How many chunks each rank has of the model of which `item` is one. None if it is no stage of a pipeline."""
+def _virtual_stage_of(item: object) -> int | None:
+    """Which of its rank's chunks a module is. None if it is no chunk of a virtual pipeline."""
     if isinstance(item, nn.Module):
         for module in item.modules():
-            if is_a(module, "megatron", "MegatronModule") and hasattr(module, "pre_process"):
-                return getattr(module.config, "virtual_pipeline_model_parallel_size", None) or 1
+            stage: int | None = getattr(module, "vp_stage", None)
+            if stage is not None and is_a(module, "megatron", "MegatronModule"):
+                return stage
     return None

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from typing import Any
 
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.state.adapters.megatron import process_state
 from streamckpt.state.adapters.module_tree import ModuleTree
-from streamckpt.state.compat.class_names import derives_from, is_a
+from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.tensors.intervals import Range
 
 _WRAPPER = ("megatron", "DistributedDataParallel")
@@ -67,13 +67,11 @@ def _wrappers_of(tree: ModuleTree) -> list[Any]:
     if not lacking:
         return wrappers
 
-    # Neither a module nor a parameter refers to its wrapper. This search is made once for a model.
-    for found in gc.get_objects():
-        if derives_from(type(found), *_WRAPPER):
-            parameters = set(map(id, getattr(found, "param_to_bucket_group", ())))
-            if not lacking.isdisjoint(parameters):
-                wrappers.append(found)
-                lacking -= parameters
+    for found in process_state.instances_of(*_WRAPPER):  # This search is made once for a model.
+        parameters = set(map(id, getattr(found, "param_to_bucket_group", ())))
+        if not lacking.isdisjoint(parameters):
+            wrappers.append(found)
+            lacking -= parameters
     if lacking:
         raise UnsupportedValueError(
             "Megatron's distributed optimizer has taken over its parameters",

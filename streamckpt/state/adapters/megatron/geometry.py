@@ -6,6 +6,7 @@ Megatron stacks layers and experts along leading axes of a shard's global shape.
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -17,17 +18,18 @@ from streamckpt.state.tensors.layout import Layout, local_shape, select
 
 
 def shards_of(name: str, record: Any) -> list[Any]:
-    """The shards of a record, which are all parts of one full tensor."""
+    """The shards of a record, of which a fused weight has several."""
     built = record.build() if hasattr(record, "build_fn") else record
     shards = built if isinstance(built, list) else [built]
-    full_tensors = {(getattr(shard, "key", None), getattr(shard, "global_shape", None)) for shard in shards}
-    if len(full_tensors) != 1 or (None, None) in full_tensors:
+    if not shards or not all(hasattr(shard, "global_shape") for shard in shards):
         raise _not_understood(name)
     return shards
 
 
 def layout_of(name: str, tensor: torch.Tensor, shards: list[Any]) -> Layout:
     """The layout of a tensor whose shards are views of it."""
+    if len({shard.key for shard in shards}) > 1:
+        shards = _as_sections_of_one(shards)
     layout = Layout(_full_shape(shards))
     fused_dim = None  # The dimension in which the shards differ.
     for dim in range(len(layout.full_shape)):
@@ -60,6 +62,21 @@ def grouped_layout_of(name: str, tensor: torch.Tensor, shards: list[Any]) -> Lay
     if math.prod(local_shape(layout)) != tensor.numel():
         raise _not_understood(name)
     return layout
+
+
+def _as_sections_of_one(shards: list[Any]) -> list[Any]:
+    """Megatron stores each section of Mamba's fused weights as a tensor. At size 1, their rows follow one another."""
+    rows = [shard.global_shape[shard.prepend_axis_num] for shard in shards]
+    sections = []
+    for number, shard in enumerate(shards):
+        section = copy.copy(shard)
+        axis = shard.prepend_axis_num
+        section.global_shape = list(shard.global_shape)
+        section.global_shape[axis] = sum(rows)
+        section.global_offset = list(shard.global_offset)
+        section.global_offset[axis] += sum(rows[:number])
+        sections.append(section)
+    return sections
 
 
 def _not_understood(name: str) -> UnsupportedValueError:

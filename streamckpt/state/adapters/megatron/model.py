@@ -11,10 +11,10 @@ from torch import nn
 
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.names import EntryPath
-from streamckpt.state.adapters.megatron import fsdp
+from streamckpt.state.adapters.megatron import fsdp, offload
 from streamckpt.state.adapters.megatron.buffers import Buffers
 from streamckpt.state.adapters.megatron.placement import Placement, own_tensors
-from streamckpt.state.adapters.module import ModuleView, ParameterMember, key_name
+from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.adapters.module_tree import ModuleTree
 from streamckpt.state.compat.class_names import classes_of, is_a, is_any_of
 from streamckpt.state.compat.torch_private import EXTRA_STATE
@@ -57,13 +57,15 @@ class MegatronView(ModuleView):
         super().read()
 
         for path, name, tensor in tensors:
-            place = placement.places.get(id(tensor))
-            if place is not None:
-                placed = PlacedTensor(tensor, place.layout, _DECLARED_RANKS, place.padding_per_rank)
+            if id(tensor) in placement.layouts:
+                placed = PlacedTensor(tensor, placement.layouts[id(tensor)], _DECLARED_RANKS)
                 self.place(self.tree.path_of_item(placement.global_path(path), name), placed, tensor)
-        for number, (tensor, (path, trainable, *_)) in enumerate(self.parameters):
-            layout, padding = placement.places.get(id(tensor), (None, 0))
-            member = ParameterMember(path, trainable, layout, declared_ranks=_DECLARED_RANKS, padding_per_rank=padding)
+        for number, (tensor, member) in enumerate(self.parameters):
+            member = member._replace(
+                layout=placement.layouts.get(id(tensor)),
+                declared_ranks=_DECLARED_RANKS,
+                padding_multiple=placement.padding_multiples.get(id(tensor), 0),
+            )
             self.parameters[number] = (tensor, member)
 
     def items_to_save(self) -> Mapping[EntryPath, Any]:
@@ -92,11 +94,8 @@ class MegatronView(ModuleView):
 
     @torch.no_grad()
     def after_restore(self, restored: Container[EntryPath], is_restored: Callable[[torch.Tensor], bool]) -> None:
-        """Copies the weights into the masters that the restore has left out, or the next step would undo it.
-
-        If those all round to the weights already, they are the more precise, as when an earlier load has set them.
-        """
-        pairs = []
+        """Copies the weights into what an optimizer steps in their place, or the next step would undo the restore."""
+        masters = []
         for parameter, member in self.parameters:
             master = getattr(parameter, "main_param", None)
             if master is None or is_restored(master):
@@ -104,13 +103,38 @@ class MegatronView(ModuleView):
             weight = local_tensor_of(parameter)
             if id(parameter) in self._buffers.own_elements:
                 weight = weight.view(-1)[slice(*self._buffers.own_elements[id(parameter)])]
-            master = local_tensor_of(master)
-            pairs.append((master, weight, member.path, torch.equal(master.to(weight), weight)))
-        if all(is_equal for *_, is_equal in pairs):
-            return
-        for master, weight, path, is_equal in pairs:
-            if path in restored or not is_equal:  # The module's own load may have set it from another name.
-                master.copy_(weight)
+            masters.append(_Follower(local_tensor_of(master), weight, member.path in restored))
+        _update(masters)
+
+        if self._buffers.own_elements:  # Only a distributed optimizer is offloaded.
+            held = [parameter for parameter, _ in self.parameters]
+            held += [master for parameter in held if (master := getattr(parameter, "main_param", None)) is not None]
+            storages = {id(local_tensor_of(tensor).untyped_storage()) for tensor in held}
+            _update(
+                [
+                    _Follower(copy, original, is_restored=False)
+                    for copy, original in offload.copies()
+                    if id(original.untyped_storage()) in storages and not is_restored(copy)
+                ]
+            )
+
+
+class _Follower(NamedTuple):
+    """A copy that the restore has left out, the weight that it stands for, and whether that is known to be restored."""
+
+    copy: torch.Tensor
+    weight: torch.Tensor
+    is_restored: bool
+
+
+def _update(followers: list[_Follower]) -> None:
+    """Sets copies to their weights. If all round to those already they are the more precise, as after another load."""
+    are_equal = [torch.equal(copy.to(weight), weight) for copy, weight, _ in followers]
+    if all(are_equal):
+        return
+    for (copy, weight, is_restored), is_equal in zip(followers, are_equal, strict=True):
+        if is_restored or not is_equal:  # The module's own load may have set it from another name.
+            copy.copy_(weight)
 
 
 class FsdpView(MegatronView):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.state.adapters.megatron import fsdp, process_state
+from streamckpt.state.adapters.megatron import fsdp, offload, process_state
 from streamckpt.state.adapters.optimizer import GROUPS, PARAMS, OptimizerParameter, OptimizerView, settings_of
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper, place_step
 from streamckpt.state.compat.class_names import is_a
@@ -17,13 +17,6 @@ _GRAD_SCALERS = "grad_scalers"
 # Each optimizer of a chain has a grad scaler, and they drift apart. All three are stored, whatever the layout has.
 _SCALER_ROLES = _FIRST, _LATER_CHUNKS, _EXPERTS = ("first", "later_chunks", "experts")
 _IS_EXPERT_PARALLEL = "is_expert_parallel"  # This key of a group follows from the layout, and so is not stored.
-
-
-class _Group(NamedTuple):
-    """A parameter group that has parameters on this rank, and the torch optimizer that it belongs to."""
-
-    inner: Any
-    group: dict[str, Any]
 
 
 def needs_view(value: object) -> bool:
@@ -49,60 +42,86 @@ class MegatronOptimizerView(OptimizerView):
 
     def __init__(self, optimizer: Any) -> None:
         parts = list(_parts_of(optimizer))
-        self._groups: list[_Group] = []
-        params: list[OptimizerParameter] = []
-        state = {}
+        self._groups: list[dict[str, Any]] = []
+        self._steppers: list[Any] = []  # For each of `params`, the torch optimizer that has its state.
+        self._hybrids = [part.optimizer for part in parts if offload.is_hybrid(part.optimizer)]
+        self._masters_on_device: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each comes with its offloaded copy.
+        super().__init__(optimizer, params=[], state={}, settings=[])
         for part in parts:
-            _refuse_unknown(part)
-            inner = part.optimizer
-            origins = _origins_of(part)
-            for group in inner.param_groups:
-                if not group[PARAMS]:
-                    continue
-                for tensor in group[PARAMS]:
-                    key = len(params)
-                    if tensor_state := inner.state.get(tensor):
-                        state[key] = tensor_state
-                    stands_for, elements, is_master = origins.get(id(tensor), _Origin())
-                    params.append(
-                        OptimizerParameter(
-                            tensor,
-                            key,
-                            len(self._groups),
-                            stands_for=stands_for,
-                            elements=elements,
-                            is_master=is_master,
-                        )
-                    )
-                self._groups.append(_Group(inner, group))
-
-        settings = [settings_of(group) for _, group in self._groups]
-        for group_settings in settings:
-            group_settings.pop(_IS_EXPERT_PARALLEL, None)
-        stepping = parts[0].optimizer if parts else optimizer
-        super().__init__(stepping, params=params, state=state, settings=settings)
+            self._add(part)
+        if self._steppers:
+            self.optimizer = self._steppers[0]
+        elif parts:
+            self.optimizer = parts[0].optimizer
 
         self._scalers = _scalers_of(parts)
         if self._scalers:
             first = next(iter(self._scalers.values()))
             self.extras[_GRAD_SCALERS] = {role: _state_of(self._scalers.get(role, first)) for role in _SCALER_ROLES}
 
-    def changes_only_in_step(self) -> bool:
-        is_one_class = all(type(inner) is type(self.optimizer) for inner, _ in self._groups)
-        return is_one_class and super().changes_only_in_step()
+    def _add(self, part: Any) -> None:
+        """Adds the groups of one optimizer of the chain."""
+        _refuse_unknown(part)
+        inner = part.optimizer
+        is_hybrid = offload.is_hybrid(inner)
+        steppers = offload.steppers_of(inner) if is_hybrid else {}
+        origins = _origins_of(part)
+        for group in inner.param_groups:
+            if not group[PARAMS]:
+                continue
+            for tensor in group[PARAMS]:
+                stepper = steppers.get(id(tensor)) or offload.Stepper(tensor, inner)
+                self._add_tensor(tensor, stepper, origins.get(id(tensor), _Origin()))
+            settings = offload.settings_in_use(inner, group) if is_hybrid else settings_of(group)
+            settings.pop(_IS_EXPERT_PARALLEL, None)
+            self.settings.append(settings)
+            self._groups.append(group)
 
+    def _add_tensor(self, tensor: torch.Tensor, stepper: offload.Stepper, origin: _Origin) -> None:
+        key = len(self.params)
+        state = stepper.optimizer.state.get(stepper.tensor)
+        if state and self._hybrids:
+            state = {name: item for name, item in state.items() if name != offload.MASTER}
+        if state:
+            self.state[key] = state
+        if origin.is_master and stepper.tensor is not tensor:
+            self._masters_on_device.append((tensor, stepper.tensor))
+        parameter = OptimizerParameter(
+            stepper.tensor,
+            key,
+            len(self._groups),
+            stands_for=origin.stands_for,
+            elements=origin.elements,
+            is_master=origin.is_master or stepper.tensor.dtype != tensor.dtype,
+        )
+        self.params.append(parameter)
+        self.keys.add(key)
+        self._steppers.append(stepper.optimizer)
+
+    def required_settings(self) -> set[str]:
+        return super().required_settings() - offload.KERNEL_SETTINGS
+
+    def changes_only_in_step(self) -> bool:
+        is_one_class = all(type(stepper) is type(self.optimizer) for stepper in self._steppers)
+        return is_one_class and not self._hybrids and super().changes_only_in_step()
+
+    @torch.no_grad()
     def load(
         self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any], keeper: TensorKeeper
     ) -> None:
-        for (_, group), group_settings in zip(self._groups, settings, strict=True):
-            group.update(keeper.keep(group, group_settings))
-        for param in self.params:
-            inner, group = self._groups[param.group]
-            live_state = inner.state.pop(param.tensor, {})
+        for group, group_settings in zip(self._groups, settings, strict=True):
+            kernel = {key: group[key] for key in offload.KERNEL_SETTINGS & group.keys()} if self._hybrids else {}
+            group.update(keeper.keep(group, group_settings) | kernel)
+        for param, stepper in zip(self.params, self._steppers, strict=True):
+            live_state = stepper.state.pop(param.tensor, {})
             if param.key in state:
                 restored = keeper.keep(live_state, state[param.key])
-                place_step(restored, param.tensor, group)
-                inner.state[param.tensor] = restored
+                place_step(restored, param.tensor, self._groups[param.group])
+                stepper.state[param.tensor] = restored
+        for master, copy in self._masters_on_device:
+            master.copy_(copy)
+        for hybrid in self._hybrids:
+            offload.after_load(hybrid)
         for role, scaler in self._scalers.items():
             scaler.load_state_dict(extras[_GRAD_SCALERS][role])
 
@@ -141,6 +160,7 @@ def _origins_of(part: Any) -> dict[int, _Origin]:
             return origins
         masters = _pairs(part.model_float16_groups, part.shard_fp32_from_float16_groups)
         views = _pairs(part.model_fp32_groups, part.shard_fp32_groups)
+        views += _pairs(part.model_float16_groups, part.shard_float16_groups)  # A precision-aware one is given these.
         for pairs in (masters, views):
             for parameter, shard in pairs:
                 elements = part._get_model_param_range_map(parameter)["param"]
@@ -158,13 +178,12 @@ def _pairs(groups: list[list[Any]], other_groups: list[list[Any]]) -> list[tuple
 
 
 def _refuse_unknown(part: Any) -> None:
-    """Refuses the settings with which the master weights are hidden inside the torch optimizer."""
-    for flag in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
-        if getattr(part.config, flag, False):
-            raise UnsupportedValueError(
-                f"it is Megatron's optimizer with {flag}, whose state streamckpt does not understand",
-                remedy=f"Set {flag}=False in its OptimizerConfig.",
-            )
+    """Refuses Transformer Engine's FusedAdam where it hides the masters, and scales its state."""
+    if getattr(part.config, "use_precision_aware_optimizer", False) and not offload.is_hybrid(part.optimizer):
+        raise UnsupportedValueError(
+            "it is Megatron's optimizer with use_precision_aware_optimizer, whose state streamckpt does not understand",
+            remedy="Set use_precision_aware_optimizer=False in its OptimizerConfig, or optimizer_cpu_offload=True.",
+        )
 
 
 def _scalers_of(parts: list[Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ global numbers, in their keys and in their leading offsets.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,14 +26,8 @@ from streamckpt.state.tensors.shards import is_dtensor
 
 # By default Megatron pads a vocabulary to a multiple of this many rows for each tensor-parallel rank.
 _VOCABULARY_PADDING = 128
+_ASSUMED_HEADS = 64  # For an embedding whose config has no attention.
 _EXPERT_PARAMETER = re.compile(r"(weight|bias)[0-9]+")  # Transformer Engine's grouped layers have one for each expert.
-
-
-class TensorPlace(NamedTuple):
-    """Where a tensor lies in the full one. These are as in `PlacedTensor`."""
-
-    layout: Layout
-    padding_per_rank: int
 
 
 class _HeldTensor(NamedTuple):
@@ -47,12 +42,14 @@ class Placement:
     """What a model's `sharded_state_dict` says. It refers to no module and no tensor.
 
     Attributes:
-        places: The place of each tensor that is sharded or padded, by its id.
+        layouts: The layout of each tensor that is sharded, by its id.
+        padding_multiples: As in `ParameterMember`, by the id of each tensor that may be padded.
         item_paths: As in `ModuleTree.renamed`.
     """
 
     def __init__(self, tree: ModuleTree) -> None:
-        self.places: dict[int, TensorPlace] = {}
+        self.layouts: dict[int, Layout] = {}
+        self.padding_multiples: dict[int, int] = {}
         self.item_paths: dict[EntryPath, EntryPath] = {}
         self._numbers: dict[EntryPath, str] = {}  # The global number of each layer and expert, by its local path.
         self._global_paths: dict[EntryPath, EntryPath] = {(): ()}
@@ -72,7 +69,7 @@ class Placement:
         for tensor, _, path in held.values():
             if id(tensor) not in listed and getattr(tensor, "tensor_model_parallel", False):
                 raise UnsupportedValueError(f"no sharded_state_dict says where {key_name(path)} lies")
-            if is_dtensor(tensor) and (id(tensor) in self.places or fsdp.wrapper_of(tensor) is not None):
+            if is_dtensor(tensor) and (id(tensor) in self.layouts or fsdp.wrapper_of(tensor) is not None):
                 self._narrow_to_fsdp_shard(key_name(path), tensor)
         self._global_paths = {path: self._renumbered(path) for _, _, path in tree.nodes}
 
@@ -90,36 +87,50 @@ class Placement:
         shards = geometry.shards_of(name, record)
         is_grouped = is_a(owner, "megatron", "GroupedMLP")
         layout = (geometry.grouped_layout_of if is_grouped else geometry.layout_of)(name, record.data, shards)
-        padding = _VOCABULARY_PADDING if shards[0].allow_shape_mismatch else 0
-        if padding or layout != Layout(layout.full_shape):
-            self.places[id(tensor)] = TensorPlace(layout, padding)
+        if layout != Layout(layout.full_shape):
+            self.layouts[id(tensor)] = layout
+        if shards[0].allow_shape_mismatch:
+            self.padding_multiples[id(tensor)] = _padding_multiple(owner)
         if starts_with(path, root):  # Else it is tied to a tensor outside, and was found under that name.
             self._learn_name(root, path, shards[0])
 
     def _narrow_to_fsdp_shard(self, name: str, dtensor: torch.Tensor) -> None:
-        place = self.places.get(id(dtensor)) or TensorPlace(Layout(fsdp.shape_before_fsdp(dtensor)), 0)
-        self.places[id(dtensor)] = place._replace(layout=place.layout.flat(*fsdp.own_elements(name, dtensor)))
+        layout = self.layouts.get(id(dtensor)) or Layout(fsdp.shape_before_fsdp(dtensor))
+        self.layouts[id(dtensor)] = layout.flat(*fsdp.own_elements(name, dtensor))
 
     def _learn_name(self, root: EntryPath, path: EntryPath, shard: Any) -> None:
+        """Notes the global numbers along a path. Each is in the key after the same name, or else is an offset."""
         key_parts = shard.key.split(".")
-        numbers = [part for part in key_parts if part.isdigit()]
-        numbers += map(str, shard.global_offset[: shard.prepend_axis_num])
-        numbered = [path[: index + 1] for index in range(len(root), len(path) - 1) if path[index].isdigit()]
-        for module_path, number in zip(numbered, numbers, strict=False):
-            self._numbers.setdefault(module_path, number)
+        in_key = [pair for pair in itertools.pairwise(["", *key_parts]) if pair[1].isdigit()]
+        offsets = list(map(str, shard.global_offset[: shard.prepend_axis_num]))
+        for index in range(len(root), len(path) - 1):
+            if not path[index].isdigit():
+                continue
+            list_name = path[index - 1] if index > len(root) else ""
+            if in_key and (in_key[0][0] == list_name or not offsets):
+                _, number = in_key.pop(0)
+            else:
+                number = offsets.pop(0) if offsets else path[index]
+            self._numbers.setdefault(path[: index + 1], number)
 
         renumbered = self._renumbered(path)
         expert_parameter = _EXPERT_PARAMETER.fullmatch(path[-1])
         if _is_copy_of_another_stage(shard):
             self.item_paths[renumbered] = (*root, *key_parts)
-        elif expert_parameter and len(numbers) > len(numbered):
-            self.item_paths[renumbered] = (*renumbered[:-1], expert_parameter[1] + numbers[-1])
+        elif expert_parameter and offsets:
+            self.item_paths[renumbered] = (*renumbered[:-1], expert_parameter[1] + offsets[-1])
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """A module's own parameters and buffers, with their names."""
     tensors = [*torch_private.own_parameters(module).items(), *torch_private.own_buffers(module).items()]
     return [(name, tensor) for name, tensor in tensors if tensor is not None]
+
+
+def _padding_multiple(owner: nn.Module) -> int:
+    """As in `ParameterMember`. The checkpoint may come from any tensor-parallel size, and those divide the heads."""
+    heads = getattr(getattr(owner, "config", None), "num_attention_heads", None)
+    return _VOCABULARY_PADDING * (heads or _ASSUMED_HEADS)
 
 
 def _is_copy_of_another_stage(shard: Any) -> bool:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import gc
+import logging
 import sys
 from typing import Any
 
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
+from streamckpt.base.text import list_some, printable
+from streamckpt.state.compat.class_names import derives_from
+
+log = logging.getLogger("streamckpt")
 
 _PARALLEL_STATE = "megatron.core.parallel_state"
 _RANDOM = "megatron.core.tensor_parallel.random"
@@ -43,6 +49,13 @@ def parallel_sizes() -> dict[str, int]:
     }
 
 
+def instances_of(package: str, name: str) -> list[Any]:
+    """All objects of a class. This search is slow, and is for wrappers and optimizers to which no model refers."""
+    objects = gc.get_objects()
+    classes = {cls for cls in set(map(type, objects)) if derives_from(cls, package, name)}
+    return [found for found in objects if type(found) in classes]
+
+
 def tracked_states() -> dict[str, bytes]:
     """The state of each of the tracker's generators, by name."""
     # `get_cuda_rng_tracker` would make a tracker, and the program could then no longer choose its kind.
@@ -57,12 +70,21 @@ def tracked_states() -> dict[str, bytes]:
 
 
 def set_tracked_states(states: dict[str, bytes]) -> None:
-    """Sets the tracker's generators. One that was added since the save keeps its state."""
+    """Sets the tracker's generators. One that was added since the save keeps its state.
+
+    A tracker that is seeded gets no new ones, since the program's own `add` would then fail.
+    """
     if _RANDOM not in sys.modules:
         return
     tracker = sys.modules[_RANDOM].get_cuda_rng_tracker()
     tracked = dict(tracker.get_states())
+    lacking = states.keys() - tracked.keys() if tracked else set()
+    if lacking:
+        names = list_some(sorted(map(printable, lacking)))
+        log.warning("Megatron's RNG tracker lacks %s, so no state was restored. Add it before the resume.", names)
     for name, stored in states.items():
+        if name in lacking:
+            continue
         # memoryview refuses a number from a malformed checkpoint, which bytearray would take as a size to allocate.
         state = torch.frombuffer(bytearray(memoryview(stored)), dtype=torch.uint8)
         if isinstance(tracked.get(name), torch.Generator):  # A CUDA graph may refer to this very object.
