@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     final: dict
     batches: dict  # The tokens of each microbatch, by data-parallel rank.
     warnings: list
+    seeds: list  # Of torch's generator on each rank, at the end.
 
 
 def ours(**settings):
@@ -60,10 +61,13 @@ def _whole(item):
     return item.detach().clone() if isinstance(item, torch.Tensor) else item
 
 
-def build(assets, folder, manager, **layout):
+def build(assets, folder, manager, change=None, **layout):
+    """`change` is a function that edits the recipe."""
     logging.getLogger("torchtitan").setLevel(logging.ERROR)
     trainer_module.time = SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda seconds: None)
     config = recipes.recipe(assets, **layout)
+    if change is not None:
+        change(config)
     config.dump_folder = str(folder)
     if manager is not None:
         kind, settings = manager
@@ -107,7 +111,7 @@ def _train(assets, folder, manager, end, layout):
         trainer.close()
     (data_rank,) = (key for key in final if key.startswith("dataloader.dp_rank"))
     messages = [str(each.message) for each in caught if each.category is streamckpt.CheckpointWarning]
-    return Outcome(seen["loaded"], final, {data_rank: seen["batches"]}, messages)
+    return Outcome(seen["loaded"], final, {data_rank: seen["batches"]}, messages, [torch.initial_seed()])
 
 
 def train(size, assets, folder, manager, end=None, **layout):
@@ -120,6 +124,7 @@ def train(size, assets, folder, manager, end=None, **layout):
         final={key: item for result in results for key, item in result.final.items()},
         batches={key: item for result in results for key, item in result.batches.items()},
         warnings=[message for result in results for message in result.warnings],
+        seeds=[seed for result in results for seed in result.seeds],
     )
 
 

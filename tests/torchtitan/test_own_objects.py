@@ -83,9 +83,9 @@ def test_what_the_first_release_stored_of_them_loads(assets, tmp_path):
     assert_equal_states(joined(on_ranks(1, _load, assets, tmp_path, {})), expected)
 
 
-def state_with(*, enable_cuda_graph, lr):
+def state_with(*, enable_cuda_graph=False, **settings):
     model = nn.Linear(4, 4)
-    config = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=lr)])
+    config = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", **settings)])
     optimizers = config.build(model_parts=[model], enable_cuda_graph=enable_cuda_graph)
     return {"model": ModelWrapper(model), "optimizer": optimizers}
 
@@ -103,3 +103,23 @@ def test_an_optimizer_stays_as_it_was_prepared_for_a_cuda_graph(run, was_graphed
     (group,) = optimizer.param_groups
     assert_same(group["lr"], torch.tensor(0.25) if is_graphed else 0.25)
     assert (group["lr"] is rate) == is_graphed == group["capturable"]
+
+
+MOMENT_DTYPES = {"parameter": torch.float32, "bfloat16": torch.bfloat16}
+
+
+@pytest.mark.parametrize("was", MOMENT_DTYPES)
+@pytest.mark.parametrize("wanted", MOMENT_DTYPES)
+def test_the_moments_get_the_dtype_of_the_config(run, was, wanted):
+    saved = state_with(moment_dtype=was)
+    (optimizer,) = saved["optimizer"]
+    moment = torch.randn(4, 4, dtype=MOMENT_DTYPES[was])
+    weight = saved["model"].model[0].weight
+    optimizer.state[weight] = {"step": torch.tensor(1.0), "exp_avg": moment, "exp_avg_sq": moment.square()}
+    streamckpt.save(run, saved)
+    state = state_with(moment_dtype=wanted)
+
+    streamckpt.load(run, state)
+
+    (optimizer,) = state["optimizer"]
+    assert_same(optimizer.state[state["model"].model[0].weight]["exp_avg"], moment.to(MOMENT_DTYPES[wanted]))

@@ -87,6 +87,13 @@ def test_each_layout_resumes_the_one_before_with_its_place_in_the_data(assets, t
         assert batches == reference.batches[rank]
 
 
+def test_ranks_that_must_draw_alike_do_not_resume_the_seeds_of_different_stages(assets, tmp_path):
+    assert train(2, assets, tmp_path, ours(), steps=1, pp=2).seeds == [0, 1]
+    resumed = train(2, assets, tmp_path, ours(), steps=2, tp=2)
+    assert resumed.seeds == [0, 0]
+    assert "this random state was left as it is" in resumed.warnings[0]
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_another_data_parallel_degree_needs_the_data_left_out(assets, tmp_path, size):
     saved = train(2, assets, tmp_path, ours(), steps=2)

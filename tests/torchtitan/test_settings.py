@@ -110,6 +110,19 @@ def test_a_resume_takes_what_torchtitans_own_does(assets, tmp_path, settings):
     assert not outcomes[ours].warnings
 
 
+def test_load_only_does_not_take_a_damaged_run_for_an_empty_one(assets, tmp_path):
+    streamckpt.save(tmp_path / "checkpoint", {"epoch": 1}, step=2)
+    (tmp_path / "checkpoint/step-00000002/meta.json").write_text("{")
+    with pytest.raises(AssertionError, match="CorruptCheckpointError"):
+        train(1, assets, tmp_path, ours(load_only=True), steps=1)
+
+
+def test_an_exempt_step_that_a_dead_job_could_not_pin_is_kept(assets, tmp_path):
+    train(1, assets, tmp_path, ours(), steps=3)
+    train(1, assets, tmp_path, ours(interval=1, keep_latest_k=2, purge_exempt=Function.Config(fn=is_multiple_of_three)))
+    assert steps(tmp_path / "checkpoint") == [3, 5, 6]
+
+
 def test_an_average_may_be_switched_off(assets, tmp_path):
     saved = train(1, assets, tmp_path, ours(), steps=2, ema=True)
     assert_equal_states(train(1, assets, tmp_path, ours(), steps=3).loaded, saved.final, but=("ema.",))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import sys
@@ -28,11 +29,13 @@ from streamckpt.job.preemption.option import Signals
 from streamckpt.job.schedule import Interval
 from streamckpt.job.settings import Compression
 from streamckpt.sidecar.launch import DaemonOption
+from streamckpt.state.adapters import torchtitan as adapter
 from streamckpt.state.snapshot.options import Overlap
 
 log = logging.getLogger("streamckpt")
 
 _LATEST = -1  # As `load_step`.
+_SEEDED_AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # Any may give its ranks distinct seeds.
 # The base class itself stands for what an object's own load has raised, as the data loader's does.
 _MISFIT_ERRORS = (StateMismatchError, ResizeError, CheckpointError)
 _EXCLUDE_NOTE = (
@@ -82,8 +85,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def __init__(self, config: Config, **components: Any) -> None:
         self._checkpointer: Checkpointer | None = None
         # torchtitan's own code only loads and exports, so it needs no thread and no process group.
-        overrides: dict[str, Any] = {"keep_latest_k": 0, "async_mode": "disabled"}
-        super().__init__(dataclasses.replace(config, **overrides), **components)
+        stock_config = copy.copy(config)
+        stock_config.keep_latest_k = 0
+        stock_config.async_mode = "disabled"
+        super().__init__(stock_config, **components)
         self._config = config
         self._run = StoredRun(self.folder, {"timeout": config.timeout})
         if self.sd_adapter is not None and not config.load_only:
@@ -94,13 +99,12 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     @torch.no_grad()
     def load(self, step: int = _LATEST) -> bool:
         """Restores `step` or the latest, from the run or else as torchtitan would. Returns whether it found any."""
-        contents = self._run.contents()
-        own_steps = [stored.step for stored in contents.stored]
+        own_steps = self._own_steps()
         if step != _LATEST and step not in own_steps and self._has_stock_checkpoint(step):
             return self._go_back_to_stock(step, own_steps)
 
         try:
-            resumed = self._load_without_writing(step, own_steps) if self.load_only else self._resume(step, own_steps)
+            resumed = self._restore(None if step == _LATEST else step)
         except CheckpointError as error:
             if type(error) in _MISFIT_ERRORS:
                 error.add_note(_EXCLUDE_NOTE)
@@ -117,23 +121,23 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             self._make_up_for_export(resumed)
         return True
 
-    def _resume(self, step: int, own_steps: list[int]) -> int:
-        """Returns the restored step, or 0 if the run has nothing."""
-        checkpointer = self._open()
-        if dist.get_rank() == 0:
-            for stored in own_steps:  # A job may have died before it could pin its last commit.
-                self._pin_if_exempt(stored)
-        left_out = sorted({*self.states, EMA} - self._states_to_load(model_only=False).keys())
-        with without_pattern_warnings():
-            return checkpointer.resume(None if step == _LATEST else step, exclude=left_out, cast=True)
+    def _own_steps(self) -> list[int]:
+        """Collective. The steps of the run's checkpoints."""
+        return [stored.step for stored in self._run.contents().stored]
 
-    def _load_without_writing(self, step: int, own_steps: list[int]) -> int:
-        if step == _LATEST and not own_steps:
-            return 0
+    def _restore(self, step: int | None) -> int:
+        """Restores `step`, or the latest. Returns the restored step, or 0 if the run has nothing."""
         states = self._states_to_load(model_only=False)
-        return load(
-            self.folder, states, None if step == _LATEST else step, cast=True, timeout=self._config.timeout
-        ).step
+        if self.load_only:
+            if step is None and not self._run.contents().has_training:
+                return 0
+            return load(self.folder, states, step, cast=True, timeout=self._config.timeout).step
+
+        left_out = sorted({*self.states, EMA} - states.keys())  # So the checkpoint may have an EMA that is now off.
+        with without_pattern_warnings():
+            resumed = self._open().resume(step, exclude=left_out, cast=True)
+        self._make_up_for_pins()
+        return resumed
 
     def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **options: Any) -> None:
         """Lets `initial_load_path` name a run of streamckpt, or one of its steps."""
@@ -193,6 +197,15 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if on_any_rank(self._open(), "looking for the export", is_missing):
             self._save_last_step(step)
 
+    def _make_up_for_pins(self) -> None:
+        """A sidecar pins nothing that it commits for a dead job, and it may commit as late as during the resume."""
+        if self.purge_exempt is None:
+            return
+        own_steps = self._own_steps()
+        if dist.get_rank() == 0:
+            for step in own_steps:
+                self._pin_if_exempt(step)
+
     def _pin_if_exempt(self, step: int) -> None:
         if self._is_purge_exempt(step):
             pin(self.folder, step)
@@ -205,9 +218,16 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def _open(self, *, overwrite: bool = False) -> Checkpointer:
         """Collective. Returns the Checkpointer, which the first call makes and enters."""
         if self._checkpointer is None:
+            self._note_degrees()
             options = self._options() | {"overwrite": overwrite}
             self._checkpointer = make_checkpointer(self.folder, self.states, options).__enter__()
         return self._checkpointer
+
+    def _note_degrees(self) -> None:
+        """On another layout, a rank must not resume the random state of a rank that had another role."""
+        context = getattr(self.states.get(TRAIN_STATE), "parallelism_context", None)
+        if context is not None:
+            adapter.degrees.update({axis: getattr(context, axis) for axis in _SEEDED_AXES})
 
     def _options(self) -> dict[str, Any]:
         config = self._config

@@ -10,15 +10,19 @@ from torch import nn
 
 from streamckpt.state.adapters.base import Adapter
 from streamckpt.state.adapters.module import PretrainedConfigs, Shapes, Unwrapper
-from streamckpt.state.adapters.optimizer import OptimizerView, StateDictView
+from streamckpt.state.adapters.optimizer import OptimizerParameter, OptimizerView, StateDictView
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.compat.class_names import classes_of, is_a
 
 _CAPTURABLE = "capturable"
 _RATE = "lr"
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-# What an export of each model needs. Only the checkpoint manager is told of that, so it fills this in.
+# Only the checkpoint manager is told of these, so it fills them in.
+# What an export of each model needs.
 descriptions: weakref.WeakKeyDictionary[nn.Module, PretrainedConfigs] = weakref.WeakKeyDictionary()
+# The degree of each kind of parallelism by which torchtitan may seed a rank.
+degrees: dict[str, int] = {}
 
 
 class TorchtitanAdapter(Adapter):
@@ -43,6 +47,9 @@ class TorchtitanAdapter(Adapter):
             return TorchtitanOptimizerView(value, value.state_dict())
         return None
 
+    def parallel_sizes(self) -> dict[str, int]:
+        return dict(degrees)
+
 
 def _has_state_dict_of(value: Any, class_name: str) -> bool:
     if not is_a(value, "torchtitan", class_name):
@@ -54,7 +61,7 @@ class TorchtitanOptimizerView(StateDictView):
     """The view of one of torchtitan's optimizers, which the config may have prepared for a CUDA graph.
 
     Its learning rate is then a tensor, although its state dict has a number. As in torchtitan's own load, the live
-    optimizer stays as it was prepared, whatever the saved one was.
+    optimizer stays as it was prepared, whatever the saved one was. So do Adam's moments keep the config's dtype.
     """
 
     def changes_only_in_step(self) -> bool:
@@ -64,8 +71,18 @@ class TorchtitanOptimizerView(StateDictView):
     def load(
         self, state: dict[Any, Any], settings: list[dict[str, Any]], extras: dict[Any, Any], keeper: TensorKeeper
     ) -> None:
+        if isinstance(self.optimizer, torch.optim.Adam):
+            for param in self.params:
+                if param.key in state:
+                    state[param.key] = self._with_live_moment_dtype(param, state[param.key])
         groups = zip(settings, self.optimizer.param_groups, strict=True)
         super().load(state, [_prepared_like(live, saved) for saved, live in groups], extras, keeper)
+
+    def _with_live_moment_dtype(self, param: OptimizerParameter, saved: dict[Any, Any]) -> dict[Any, Any]:
+        """A moment that does not exist yet gets the parameter's. For bfloat16 ones, torchtitan's hook then casts it."""
+        live = self.state.get(param.key, {})
+        moments = {name: saved[name].to(live.get(name, param.tensor).dtype) for name in _MOMENTS if name in saved}
+        return saved | moments
 
 
 def _prepared_like(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
