@@ -62,7 +62,7 @@ def _whole(item):
 
 
 def build(assets, folder, manager, change=None, **layout):
-    """`change` is a function that edits the recipe."""
+    """`change` is a function that edits the recipe. `layout` goes to `recipes.recipe`."""
     logging.getLogger("torchtitan").setLevel(logging.ERROR)
     trainer_module.time = SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda seconds: None)
     config = recipes.recipe(assets, **layout)

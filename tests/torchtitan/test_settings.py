@@ -151,6 +151,23 @@ def test_initial_load_path_takes_a_run_or_a_step_until_there_is_a_checkpoint(ass
     assert_equal_states(restarted.final, unbroken.final)
 
 
+def drop_a_layer(config):
+    config.model.layers.pop()
+
+
+def test_an_initial_checkpoint_may_have_more_than_the_model_but_no_less(assets, tmp_path):
+    train(1, assets, tmp_path / "large", ours(last_save_model_only=False), steps=1)
+    small = {}
+    for manager, path in [(ours, "checkpoint"), (theirs, "checkpoint/step-1")]:
+        from_large = manager(initial_load_path=str(tmp_path / "large" / path), initial_load_model_only=False)
+        small[manager] = train(1, assets, tmp_path / manager.__name__, from_large, steps=2, change=drop_a_layer)
+    assert_equal_states(small[ours].final, small[theirs].final)
+    assert "model.layers.3" in small[ours].warnings[0]
+
+    with pytest.raises(AssertionError, match="StateMismatchError: .* lacks model.layers.3"):
+        train(2, assets, tmp_path, ours(initial_load_path=str(tmp_path / "ours/checkpoint")), pp=2)
+
+
 def _make_seed(assets, folder):
     trainer = build(assets, folder, ours(), is_seed=True)
     trainer.engine.save_checkpoint(last_step=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +19,13 @@ from torchtitan.components.checkpointer.base import DATALOADER, EMA, TRAIN_STATE
 from streamckpt.api.checkpointer import Checkpointer
 from streamckpt.api.holding import pin
 from streamckpt.api.listing import Checkpoint
-from streamckpt.api.loading import load
 from streamckpt.base.checks import DEFAULT_TIMEOUT
 from streamckpt.base.errors import CheckpointError, ResizeError, StateMismatchError
 from streamckpt.base.text import name_steps
 from streamckpt.integrations._shared import commit_last_save, make_checkpointer, on_any_rank, schedule_save, shown, tell
 from streamckpt.integrations._stored_run import StoredRun, without_pattern_warnings
 from streamckpt.integrations.torchtitan.export import TokenizerFiles, describe_model
+from streamckpt.integrations.torchtitan.reading import read_into
 from streamckpt.job.backlog import warn_of_small_limit
 from streamckpt.job.preemption.option import Signals
 from streamckpt.job.schedule import Interval
@@ -38,10 +40,22 @@ _LATEST = -1  # As `load_step`.
 _SEEDED_AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")  # Any may give its ranks distinct seeds.
 # The base class itself stands for what an object's own load has raised, as the data loader's does.
 _MISFIT_ERRORS = (StateMismatchError, ResizeError, CheckpointError)
-_EXCLUDE_NOTE = (
+_REMEDIES = (
     "In torchtitan, exclude_from_loading leaves a state out. After a change of the data-parallel degree, "
-    f"set it to [{DATALOADER!r}] until the next checkpoint, and the data starts anew."
+    f"set it to [{DATALOADER!r}] until the next checkpoint, and the data starts anew. "
+    "To go on with a part of the model, give the job a new folder, and this one as initial_load_path."
 )
+
+
+@contextlib.contextmanager
+def _naming_torchtitans_remedies() -> Iterator[None]:
+    """The remedies that an error itself names are arguments of `resume`, which a recipe cannot pass."""
+    try:
+        yield
+    except CheckpointError as error:
+        if type(error) in _MISFIT_ERRORS:
+            error.add_note(_REMEDIES)
+        raise
 
 
 class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
@@ -103,16 +117,12 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if step != _LATEST and step not in own_steps and self._has_stock_checkpoint(step):
             return self._go_back_to_stock(step, own_steps)
 
-        try:
-            resumed = self._restore(None if step == _LATEST else step)
-        except CheckpointError as error:
-            if type(error) in _MISFIT_ERRORS:
-                error.add_note(_EXCLUDE_NOTE)
-            raise
+        restore = self._load_without_writing if self.load_only else self._resume
+        with _naming_torchtitans_remedies():
+            resumed = restore(None if step == _LATEST else step)
         if not resumed:
             return bool(super().load(step))
 
-        log.info("Resumed step %d from %s.", resumed, shown(self.folder))
         if EMA in self.states and EMA in self.exclude_from_loading:
             self.states[EMA].load_state_dict({})  # It starts again from the restored weights.
         if step == _LATEST:
@@ -125,26 +135,30 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         """Collective. The steps of the run's checkpoints."""
         return [stored.step for stored in self._run.contents().stored]
 
-    def _restore(self, step: int | None) -> int:
+    def _resume(self, step: int | None) -> int:
         """Restores `step`, or the latest. Returns the restored step, or 0 if the run has nothing."""
         states = self._states_to_load(model_only=False)
-        if self.load_only:
-            if step is None and not self._run.contents().has_training:
-                return 0
-            return load(self.folder, states, step, cast=True, timeout=self._config.timeout).step
-
         left_out = sorted({*self.states, EMA} - states.keys())  # So the checkpoint may have an EMA that is now off.
         with without_pattern_warnings():
             resumed = self._open().resume(step, exclude=left_out, cast=True)
         self._make_up_for_pins()
         return resumed
 
+    def _load_without_writing(self, step: int | None) -> int:
+        """As `_resume`, but it claims nothing, and so takes no snapshot."""
+        if step is None and not self._run.contents().has_training:
+            return 0
+        loaded = read_into(self._states_to_load(model_only=False), self.folder, step, self._config.timeout)
+        log.info("Loaded step %d from %s.", loaded, shown(self.folder))
+        return loaded
+
     def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **options: Any) -> None:
         """Lets `initial_load_path` name a run of streamckpt, or one of its steps."""
         if options["from_hf"] or self._is_resumable_checkpoint(checkpoint_id):
             super()._load_checkpoint(states, checkpoint_id, **options)
         else:
-            load(checkpoint_id, states, cast=True, timeout=self._config.timeout)
+            with _naming_torchtitans_remedies():
+                read_into(states, checkpoint_id, None, self._config.timeout)
 
     def _has_stock_checkpoint(self, step: int) -> bool:
         return bool(self._is_resumable_checkpoint(self._create_checkpoint_id(step)))
