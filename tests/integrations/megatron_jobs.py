@@ -18,8 +18,10 @@ from megatron.core.distributed import (
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
@@ -50,6 +52,7 @@ class Setup:
     gathers_in_step: bool = False
     fsdp: str | None = None  # "torch", or a sharding strategy of Megatron-FSDP.
     instances: int = 1  # Of the distributed optimizer.
+    layer_wise: bool = False
     offloaded: float = 0.0  # The fraction of the optimizer that is on the CPU.
     precision_aware: bool = False
     frozen: str | None = None  # The parameters with this in their names.
@@ -190,7 +193,12 @@ def with_optimizer(setup, config, chunks):
         use_precision_aware_optimizer=setup.precision_aware,
         pin_cpu_grads=setup.on_gpu,
     )
-    optimizer = get_megatron_optimizer(optimizer_config, chunks)
+    if setup.layer_wise:  # It makes the masters itself.
+        parts = get_megatron_optimizer(dataclasses.replace(optimizer_config, bf16=False), chunks).chained_optimizers
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        optimizer = LayerWiseDistributedOptimizer(parts, optimizer_config, groups)
+    else:
+        optimizer = get_megatron_optimizer(optimizer_config, chunks)
     config.grad_scale_func = optimizer.scale_loss
     scheduler = OptimizerParamScheduler(optimizer, 0.001, 0.01, 0.001, 2, 10, "cosine", 0.01, 0.1, 10, "linear")
     return {"model": chunks, "optim": optimizer, "sched": scheduler}

@@ -208,11 +208,12 @@ def _take_detours(run):
     offloaded = plain.but(offloaded=0.5, precision_aware=True, overlap=True)
     frozen = plain.but(frozen="attention")
     pairs = [(offloaded, plain.but(pp=2)), (plain, offloaded.but(tp=2)), (frozen.but(overlap=True), frozen.but(pp=2))]
+    pairs.append((Setup(layers=2, layer_wise=True), plain.but(tp=2)))
     for number, (setup, detour) in enumerate(pairs):
         _go_on_by_a_detour(f"{run}-{number}", setup, detour)
 
 
-def test_offloaded_and_frozen_parameters_come_back_from_other_layouts(run):
+def test_offloaded_frozen_and_layer_wise_optimizers_come_back_from_other_layouts(run):
     passes_on_ranks(2, _take_detours, run)
 
 

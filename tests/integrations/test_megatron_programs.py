@@ -150,6 +150,18 @@ def test_a_users_module_around_a_pipeline_stage_has_the_names_of_size_1(run):
     passes_on_ranks(2, _move_a_users_module, run)
 
 
+def _copy_stages():
+    for setup in (Setup(layers=2, pp=2), Setup(layers=2, distributed=True, overlap=True)):
+        state = build(setup, seed=0)
+        train(state, range(1))
+        copied = streamckpt.static_model(state["model"][0], dtype=None, only_rank_0=False)
+        assert_same(dict(copied.state_dict()), megatron_jobs.local_state(state)["weights"][0])
+
+
+def test_a_static_model_has_all_of_its_stage_as_of_the_last_step():
+    passes_on_ranks(2, _copy_stages)
+
+
 def _fully_sharded(seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3))

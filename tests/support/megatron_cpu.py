@@ -97,7 +97,7 @@ def patch():
     """For a process of its own. The CPU's generator stands in for the GPU's, so dropout draws from the tracker."""
     from megatron.core.distributed.fsdp import mcore_fsdp_adapter
     from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
-    from megatron.core.optimizer import optimizer_config
+    from megatron.core.optimizer import layer_wise_optimizer, optimizer_config
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer as Hybrid
     from megatron.core.tensor_parallel import mappings, random
     from megatron.core.transformer.moe import grouped_gemm_util, moe_utils, token_dispatcher
@@ -124,6 +124,7 @@ def patch():
     DeviceMesh.from_group = lambda group, device_type, **options: from_group(group, "cpu", **options)
     mcore_fsdp_adapter.torch = megatron_fsdp.torch = _Patched(torch, device=lambda *_: torch.device("cpu"))
     mappings.torch = _Patched(torch, distributed=_Patched(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter))
+    layer_wise_optimizer.torch = mappings.torch
 
     Hybrid._get_sub_optimizer_param_groups = _offloading_as_on_gpu(Hybrid._get_sub_optimizer_param_groups)
 

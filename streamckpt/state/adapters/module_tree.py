@@ -75,6 +75,10 @@ class ModuleTree:
         path = (*module_path, encode_key(name))
         return self._item_paths.get(path, path) if self._item_paths else path
 
+    def path_in_module(self, path: EntryPath) -> EntryPath:
+        """The reverse of `path_of_item`: where an item lies that `renamed` may have moved."""
+        return next((own for own, moved in self._item_paths.items() if moved == path), path)
+
     def path_of_key(self, key: str) -> EntryPath:
         """The path, without wrappers, of a key of the root's `state_dict()`.
 

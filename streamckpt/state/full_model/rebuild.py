@@ -86,9 +86,8 @@ class _ModelCopier:
                 continue
             if id(tensor) not in self._memo:
                 self._memo[id(tensor)] = nn.Parameter(self._convert(tensor), requires_grad=member.trainable)
-            module_path = member.path[:-1]
-            name = key_name(member.path[-1:])
-            parameters.setdefault(module_path, {})[name] = self._memo[id(tensor)]
+            path = self._view.tree.path_in_module(member.path)
+            parameters.setdefault(path[:-1], {})[key_name(path[-1:])] = self._memo[id(tensor)]
         return parameters
 
     def _redirect_parameters(self, original: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
