@@ -134,6 +134,11 @@ def saved_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def save_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that may change the module's part of a `state_dict`."""
+    return list(module._state_dict_hooks.values())
+
+
 def load_hooks(module: nn.Module) -> list[Any]:
     """The hooks that run before and after the module's part of a `load_state_dict`."""
     return [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]

@@ -11,6 +11,7 @@ from typing import Any
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.state.adapters.base import Adapter
 from streamckpt.state.adapters.gemini.chunks import GEMINI
+from streamckpt.state.adapters.gemini.hooks import GatheredGeminiView, is_customized
 from streamckpt.state.adapters.gemini.model import GeminiView, has_chunked_parameters
 from streamckpt.state.adapters.gemini.optimizer import GeminiOptimizerView, is_taken_over
 from streamckpt.state.adapters.gemini.tensor_parallel import PARALLEL_LAYER
@@ -29,6 +30,8 @@ class GeminiAdapter(Adapter):
     hook_modules = ("colossalai.",)
 
     def module_view(self, tree: ModuleTree) -> type[ModuleView] | None:
+        if is_customized(tree.root):
+            return GatheredGeminiView
         if GEMINI in tree.class_names:
             return GeminiView
         # This is the model inside a GeminiDDP, or a part of that.

@@ -10,7 +10,7 @@ from torch import nn
 
 from streamckpt.base.errors import LayoutError
 from streamckpt.format.names import EntryPath, encode_key, show_path
-from streamckpt.state.adapters.gemini import chunks, dropout
+from streamckpt.state.adapters.gemini import chunks, dropout, hooks
 from streamckpt.state.adapters.gemini.tensor_parallel import is_reshaped, tensor_parallel_part
 from streamckpt.state.adapters.module import ModuleView, ParameterMember
 from streamckpt.state.compat import torch_private
@@ -33,6 +33,7 @@ class GeminiView(ModuleView):
     """
 
     def read(self) -> None:
+        hooks.warn_of_skipped_hooks(self.tree)
         self._geminis: list[Any] = []
         self._segments: dict[int, tuple[chunks.Segment, torch.dtype]] = {}  # With its dtype in Gemini's state dict.
         self._plain: dict[int, torch.Tensor] = {}  # By the id of one of ColossalAI's tensors.

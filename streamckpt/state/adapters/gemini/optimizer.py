@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError, warn
-from streamckpt.state.adapters.gemini import chunks
+from streamckpt.state.adapters.gemini import chunks, hooks
 from streamckpt.state.adapters.optimizer import PARAMS, OptimizerParameter, OptimizerView, settings_of
 from streamckpt.state.adapters.optimizer_tensors import TensorKeeper
 from streamckpt.state.compat.class_names import classes_of, is_a, is_any_of
@@ -51,6 +51,11 @@ class GeminiOptimizerView(OptimizerView):
         if getattr(adam, "offloader", None) is not None:
             raise UnsupportedValueError(
                 "it offloads its state to NVMe, where streamckpt cannot read it", remedy="Set nvme_offload_fraction=0."
+            )
+        if hooks.is_customized(wrapper.module):
+            raise UnsupportedValueError(
+                "its GeminiDDP has a hooked or overridden state dict, which cannot be read with the master weights",
+                remedy="Remove the hooks or the overrides, and put what they add in the state itself.",
             )
         self._wrapper = wrapper
         self._counts_by_group = is_a(adam, "colossalai", "FusedAdam")  # The others count steps for each parameter.
