@@ -172,10 +172,11 @@ def static_model(
     ranks = Ranks(group, timeout)
     keep = ranks.rank == 0 or not only_rank_0
     weights = gather(model, layouts, ranks, "static_model", keep=keep, offload=True)
+    # Only the view is needed, so the index is empty. All ranks take it, since a `state_dict()` may be collective.
+    view = StateIndex({}, None).view(model)
     if not keep:
         return None
-    # The index is empty because only its view of the module is needed.
-    return rebuild(StateIndex({}, None).view(model), weights, convert)
+    return rebuild(view, weights, convert)
 
 
 def _check_model(model: object) -> None:

@@ -83,6 +83,20 @@ def test_static_model_keeps_the_users_hooks_and_casts_floats():
     assert model[1].table.eq(1).all()
 
 
+def test_static_model_has_the_parameters_that_a_hook_renames_or_drops():
+    def on_save(module, state_dict, *_):
+        state_dict["kernel"] = state_dict.pop("0.weight").T
+        del state_dict["1.weight"], state_dict["1.bias"]
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    model.register_state_dict_post_hook(on_save)
+    static = streamckpt.static_model(model)
+    assert_same(static(torch.ones(2)).data, model(torch.ones(2)).data)
+    assert static[1].weight is static[0].weight
+    assert static[0].weight.data_ptr() != model[0].weight.data_ptr()
+
+
 def test_extra_state_and_hooks():
     model, other = nn.Sequential(Stateful(3)), nn.Sequential(Stateful(0))
     streamckpt.load_full_state_dict(other, streamckpt.full_state_dict(model))

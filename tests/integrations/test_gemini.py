@@ -390,7 +390,68 @@ def _adam_over_flat_views(run):
     assert other.param_groups[0]["lr"] == 0.5
 
 
+def _with_hooks(setup, init, tokens):
+    """A model whose wrapper stores a number through hooks, and keeps one weight in half precision."""
+    state = gemini.build(setup, init)
+    model = state["model"]
+    model.tokens = tokens
+
+    def on_save(module, state_dict, prefix, metadata):
+        state_dict["tokens"] = torch.tensor(module.tokens)
+        state_dict["half_gain"] = state_dict.pop("gain").half()
+
+    def on_load(module, state_dict, *_):
+        module.tokens = int(state_dict.pop("tokens"))
+        state_dict["gain"] = state_dict.pop("half_gain")
+
+    model.register_state_dict_post_hook(on_save)
+    model.register_load_state_dict_pre_hook(on_load)
+    return state
+
+
+def _hooks_of_the_wrapper(folder):
+    for setup in ("sharded", "gathered"):
+        state = _with_hooks(setup, init=0, tokens=17)
+        gemini.train(state)
+        expected = gemini.own_state_dict(state["model"])
+        streamckpt.save(folder / setup, {"model": state["model"]})
+        other = _with_hooks(setup, init=1, tokens=0)["model"]
+        streamckpt.load(folder / setup, {"model": other})
+        assert other.tokens == 17
+        assert_same_items(gemini.own_state_dict(other), expected)
+        assert_same(streamckpt.full_state_dict(other)["half_gain"], expected["half_gain"])
+        with pytest.warns(streamckpt.CheckpointWarning, match="static model lacks gain"):
+            streamckpt.static_model(other, only_rank_0=False)
+        with pytest.raises(streamckpt.UnsupportedValueError, match="Remove the hooks"):
+            streamckpt.save(folder / setup, state, 1)
+
+
+def _overrides_of_the_wrapper(run):
+    class Counting(gemini.colossalai().zero.GeminiDDP):
+        def state_dict(self, **options):
+            return super().state_dict(**options) | {"tokens": torch.tensor(17)}
+
+    models.seed(0)
+    model = Counting(models.Net(), {2: {"chunk_size": 96, "keep_gathered": False}}, mixed_precision=torch.bfloat16)
+    streamckpt.save(run, {"model": model})
+    assert_same_items(dict(streamckpt.load(run).state["model"]), gemini.own_state_dict(model))
+    static = streamckpt.static_model(model, only_rank_0=False)
+    assert_same(static.embed.weight.data, gemini.own_state_dict(model)["embed.weight"].float())
+    assert (streamckpt.static_model(model) is None) == (dist.get_rank() > 0)
+
+
+def _hooks_inside(run):
+    wrapper = gemini.build("gathered")["model"]  # It lets go of the parameters when it is collected.
+    model = wrapper.unwrap()
+    model.register_state_dict_post_hook(lambda *_: None)
+    with pytest.warns(streamckpt.CheckpointWarning, match="hooks of Net do not run"):
+        streamckpt.save(run, {"model": model})
+
+
 def _released_programs(folder):
+    _hooks_of_the_wrapper(folder / "hooked")
+    _overrides_of_the_wrapper(folder / "overridden")
+    _hooks_inside(folder / "inside")
     _released_checkpoints(folder / "release")
     _without_the_wrapper(folder / "unwrapped")
     _into_low_precision(folder / "rounded")

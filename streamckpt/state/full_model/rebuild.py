@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from streamckpt.base.errors import warn
 from streamckpt.format.names import EntryPath
 from streamckpt.state.adapters import registry
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.compat import torch_private
+from streamckpt.state.tensors.bits import ORDINARY_TYPES
 
 
 def rebuild(view: ModuleView, full: Mapping[str, Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
@@ -51,6 +53,7 @@ class _ModelCopier:
         self._full = full
         self._convert = convert
         self._memo: dict[int, Any] = {}
+        self._unlisted: dict[int, torch.Tensor] = {}  # By the id of a live parameter, so that tied ones stay tied.
 
     def build(self) -> nn.Module:
         modules = self._make_shells()
@@ -80,8 +83,10 @@ class _ModelCopier:
     def _make_parameters(self) -> dict[EntryPath, dict[str, nn.Parameter]]:
         """The copy's parameters, by the path of their module and then by name. Tied ones stay tied."""
         parameters: dict[EntryPath, dict[str, nn.Parameter]] = {}
-        for _, member in self._view.parameters:
+        for live, member in self._view.parameters:
             tensor = self._full.get(key_name(member.path), self._view.items.get(member.path))
+            if tensor is None:
+                tensor = self._copy_of_unlisted(live, member.path)
             if tensor is None:
                 continue
             if id(tensor) not in self._memo:
@@ -89,6 +94,15 @@ class _ModelCopier:
             path = self._view.tree.path_in_module(member.path)
             parameters.setdefault(path[:-1], {})[key_name(path[-1:])] = self._memo[id(tensor)]
         return parameters
+
+    def _copy_of_unlisted(self, live: torch.Tensor, path: EntryPath) -> torch.Tensor | None:
+        """The values of a parameter that a hook renames or leaves out of the state dict. None if it is sharded."""
+        if type(self._view) is not ModuleView or type(live) not in ORDINARY_TYPES:
+            warn(f"The static model lacks {key_name(path)}, which is sharded and not in the model's state_dict().")
+            return None
+        if id(live) not in self._unlisted:
+            self._unlisted[id(live)] = live.detach().clone()
+        return self._unlisted[id(live)]
 
     def _redirect_parameters(self, original: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
         """Has references to a module's live parameters, which may be shards, lead to the copy's."""
