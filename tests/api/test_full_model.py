@@ -163,11 +163,13 @@ def _one_tensor_at_a_time():
     def combine_and_count(ranks, call, tensor):
         received.add(tensor.untyped_storage())
         most_alive.append(len(received))
-        combine(ranks, call, tensor)
+        copy_for_gloo = tensor.clone()  # Its thread lets go of a tensor only some time after the call.
+        combine(ranks, call, copy_for_gloo)
+        tensor.copy_(copy_for_gloo)
 
     with mock.patch.object(Ranks, "combine", combine_and_count):
         result = streamckpt.load_full_state_dict(stage, given if dist.get_rank() == 0 else None, strict=False)
-    assert len(most_alive) == 6 and max(most_alive) <= 2  # gloo's thread may still hold the one before.
+    assert most_alive == [1] * 6
     assert result == ([], [f"layer{number}.weight" for number in range(1, 5)])
     assert_same(stage[own].weight.data, given[f"{own}.weight"])
 

@@ -148,12 +148,16 @@ class StateDictSource:
 
     def read(self, receive: Receiver) -> None:
         for key in self._specs:
-            tensor = self._full_tensor(key)
-            requests = self._requests.get(key, [])
-            precision = self._precisions.get(key, tensor.dtype)
-            if requests and tensor.is_floating_point() and precision.itemsize < tensor.itemsize:
-                tensor = tensor.to(precision).to(tensor.dtype)
-            _deliver(tensor, requests, receive)
+            self._read_tensor(key, receive)
+
+    def _read_tensor(self, key: str, receive: Receiver) -> None:
+        """Delivers one full tensor, which is let go before the next one arrives."""
+        tensor = self._full_tensor(key)
+        requests = self._requests.get(key, [])
+        precision = self._precisions.get(key, tensor.dtype)
+        if requests and tensor.is_floating_point() and precision.itemsize < tensor.itemsize:
+            tensor = tensor.to(precision).to(tensor.dtype)
+        _deliver(tensor, requests, receive)
 
     def _full_tensor(self, key: str) -> torch.Tensor:
         """The tensor under `key`. This is collective if the dict is rank 0's."""
