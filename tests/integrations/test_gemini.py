@@ -27,7 +27,7 @@ from tests.integrations.test_examples import TORCHRUN
 from tests.support import models
 from tests.support.compare import assert_same, assert_same_items
 from tests.support.formats import read_json
-from tests.support.ranks import on_ranks, passes_on_ranks
+from tests.support.ranks import collectives_so_far, on_ranks, passes_on_ranks
 from tests.support.runs import steps
 from tests.support.sidecars import ROOT
 
@@ -210,8 +210,8 @@ def test_a_plain_model_and_optimizer_load_into_gemini(run):
 
 
 def _collectives_so_far():
-    """Those of the group in which Gemini gathers, as torch counts them."""
-    return dist.group.WORLD._get_sequence_number_for_group()
+    """Those of the group in which Gemini gathers."""
+    return collectives_so_far([dist.group.WORLD])
 
 
 def _assert_holds_own_range(run, model):

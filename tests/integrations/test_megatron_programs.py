@@ -4,6 +4,7 @@ import copy
 import shutil
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from tests.integrations.megatron_jobs import Setup, build, build_chunk, configur
 from tests.integrations.megatron_release import make as release
 from tests.state.test_recapture import assert_as_a_full_capture, full_captures, options
 from tests.support.compare import assert_same, assert_same_items
-from tests.support.ranks import passes_on_ranks
+from tests.support.ranks import collectives_so_far, passes_on_ranks
 
 STORED = Path(release.__file__).parent
 
@@ -245,3 +246,20 @@ def _count_questions():
 
 def test_megatron_is_asked_once_and_one_full_capture_serves_each_save():
     passes_on_ranks(4, _count_questions)
+
+
+def _count_collectives(run, distributed):
+    state = build(Setup(layers=1, tp=2, distributed=distributed), seed=0)
+    groups = list(dist.distributed_c10d._world.pg_map)  # The world, and all that Megatron has made.
+    with Checkpointer(run, state) as ckpt:
+        for step in range(2):
+            before_step = collectives_so_far(groups)
+            train(state, [step])
+            before_save = collectives_so_far(groups)
+            ckpt.save(step + 1).wait()
+            assert before_step < before_save == collectives_so_far(groups)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_save_gathers_nothing(run, distributed):
+    passes_on_ranks(4, _count_collectives, run, distributed)

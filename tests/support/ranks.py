@@ -23,6 +23,11 @@ from tests.support.forks import CONTEXT
 _PATIENCE = 200
 
 
+def collectives_so_far(groups):
+    """How many collectives these process groups have run, as torch counts them."""
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
 def _rank(rank, size, port, environment, pipe, work, arguments):
     os.environ.clear()
     os.environ.update(environment)
