@@ -16,7 +16,7 @@ from torch import nn
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.format.names import EntryPath, dotted, encode_key
 from streamckpt.state.adapters.base import Adapter
-from streamckpt.state.adapters.module import ModuleView, ParameterMember
+from streamckpt.state.adapters.module import ModuleView, ParameterMember, has_extra_state
 from streamckpt.state.adapters.module_tree import ModuleTree, Wrapper
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import is_a
@@ -69,7 +69,7 @@ class Fsdp1View(ModuleView):
         for module, _, path in self.tree.nodes:
             self._add_parameters(module, path, flattened.get(id(module), {}))
             self._add_buffers(module, path, buffer_dtypes)
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
+            if has_extra_state(module):
                 self.items[(*path, EXTRA_STATE)] = module.get_extra_state()
                 self._setters[(*path, EXTRA_STATE)] = module.set_extra_state
 

@@ -96,6 +96,11 @@ def key_name(path: EntryPath) -> str:
     return key
 
 
+def has_extra_state(module: nn.Module) -> bool:
+    """Whether torch's `state_dict()` would call the module's `get_extra_state`."""
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     """The module's state dict. It has the parameters themselves, unless the module overrides `state_dict`."""
     if type(module).state_dict is nn.Module.state_dict:
@@ -236,9 +241,12 @@ class ModuleView:
         if path in self.items:
             self.items[path] = self._placed.setdefault(id(parameter), placed)
 
-    def state_dict_with(self, values: Mapping[EntryPath, Any]) -> dict[str, Any]:
-        """The state dict that was read, under the module's own keys, with `values` in place of the items they name."""
-        return {key: values.get(path, self._state_dict[key]) for path, key in self._keys.items()}
+    def set_extra_states(self, restored: Mapping[EntryPath, Any]) -> None:
+        """Gives each submodule its restored extra state, for a `load` that does not call `load_state_dict`."""
+        for module, _, prefix in self.tree.nodes:
+            path = (*prefix, torch_private.EXTRA_STATE)
+            if path in restored and has_extra_state(module):
+                module.set_extra_state(restored[path])
 
     # What a save or a restore asks
 

@@ -215,6 +215,11 @@ def is_shared_by_keys(value: object) -> bool:
     return any(is_any_of(value, adapter.shared_by_keys) for adapter in ADAPTERS)
 
 
+def is_known_wrapper(value: object) -> bool:
+    """Whether all that this object holds is saved through its parts, or through its share of a dict."""
+    return parts_of(value) is not None or is_shared_by_keys(value)
+
+
 def is_unresumable_loader(loader: object) -> bool:
     """Whether this is a loader whose `state_dict()` cannot be trusted to bring back its position."""
     return any(is_any_of(loader, adapter.unresumable_loaders) for adapter in ADAPTERS)

@@ -6,6 +6,7 @@ The package is never imported for that, and it may move its classes between its 
 from __future__ import annotations
 
 import functools
+import gc
 from typing import Any
 
 ClassName = tuple[str, str]  # The top-level package and the class, such as ("torch", "DataParallel").
@@ -40,6 +41,13 @@ def is_any_of(value: object, classes: frozenset[ClassName]) -> bool:
 def is_exactly(value: object, package: str, name: str) -> bool:
     """Whether `value` has the named class itself. Use it before reading insides that a subclass may rearrange."""
     return _name_of(type(value)) == (package, name)
+
+
+def instances_of(package: str, name: str) -> list[Any]:
+    """All objects of the named class. This search is slow, and is for wrappers to which no model refers."""
+    objects = gc.get_objects()
+    classes = {cls for cls in set(map(type, objects)) if derives_from(cls, package, name)}
+    return [found for found in objects if type(found) in classes]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -121,7 +121,7 @@ def read_parts(value: Any, read: Callable[[Any], StatefulReading]) -> tuple[Any,
 
 def wrapped_optimizers(value: Any, views: list[OptimizerView]) -> dict[str, Any]:
     """The optimizers inside a stateful object that are saved beside it, by name. `views` are from `read_parts`."""
-    if registry.parts_of(value) is not None or registry.is_shared_by_keys(value):
+    if registry.is_known_wrapper(value):
         return {}
     return inner_optimizers_to_save(value, views[0] if views else None)
 
@@ -160,7 +160,6 @@ class StateIndex:
         self._reader = reader or StateReader()
         self._layouts = {current_name(name): layout for name, layout in (layouts or {}).items()}
         self._unused_layouts = {name for name, layout in self._layouts.items() if layout is not None}
-        self._views: dict[int, ModuleView] = {}  # By the id of a module.
         self._repetition = RepetitionCheck()
         self._stateful = list(self._find_stateful((), dict(state)))
 
@@ -199,13 +198,11 @@ class StateIndex:
 
     def view(self, module: nn.Module) -> ModuleView:
         """The view of a module. Each module is read only once."""
-        if id(module) not in self._views:
-            self._views[id(module)] = self._reader.read_module(module)
-        return self._views[id(module)]
+        return self._reader.read_module(module)
 
     def views(self) -> Iterable[ModuleView]:
         """The views of all modules that have been read."""
-        return self._views.values()
+        return self._reader.views.values()
 
     def trained_paths(self) -> set[EntryPath]:
         """The paths of the parameters that are trainable, or that an optimizer has stepped."""

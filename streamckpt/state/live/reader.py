@@ -29,7 +29,8 @@ class StateReader:
     """
 
     def __init__(self) -> None:
-        # Both are by the object's id. They keep the object too, so that no other can get that id.
+        # All are by the object's id. They keep the object too, so that no other can get that id.
+        self.views: dict[int, ModuleView] = {}
         self._modules: dict[int, ModuleReading] = {}
         self._others: dict[int, tuple[Any, list[StatefulReading]]] = {}
 
@@ -42,10 +43,11 @@ class StateReader:
         return self._modules[id(module)]
 
     def read_module(self, module: nn.Module) -> ModuleView:
-        reading = self._modules.get(id(module))
-        if reading is None:
-            return registry.survey_module(module).read()
-        return reading.survey.read(reading.state_dict)
+        """The view of a module. Each module is read only once."""
+        if id(module) not in self.views:
+            reading = self._modules.get(id(module)) or ModuleReading(registry.survey_module(module), None)
+            self.views[id(module)] = reading.survey.read(reading.state_dict)
+        return self.views[id(module)]
 
     def read_stateful_ahead(self, value: Any) -> StatefulReading:
         reading = registry.read_stateful(value)

@@ -201,8 +201,7 @@ class Binder:
         self, node: SavedNode, entry: Entry | None, live: Any
     ) -> tuple[Any, list[OptimizerView], dict[str, Any]]:
         """The state dict of an object that is no module, its views, and the optimizers that are saved beside it."""
-        is_known_wrapper = registry.parts_of(live) is not None or registry.is_shared_by_keys(live)
-        if is_known_wrapper and type(live) is not Parts and isinstance(entry, Container):
+        if registry.is_known_wrapper(live) and type(live) is not Parts and isinstance(entry, Container):
             # Its state dict was saved as such, by the user or by a version that had no adapter for it.
             has_inner_optimizers = WRAPPED in node.children
             return live.state_dict(), [], inner_optimizers_to_save(live, None) if has_inner_optimizers else {}

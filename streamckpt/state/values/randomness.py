@@ -33,7 +33,7 @@ def get_global(devices: Sequence[torch.device] | None = None) -> GlobalStates:
     module = _started_accelerator()
     if module is not None:
         for name, device in _name_devices(devices).items():
-            states[name] = _pack_torch_state(module.get_rng_state(device))
+            states[name] = pack_torch_state(module.get_rng_state(device))
     return states
 
 
@@ -41,10 +41,10 @@ def pack_global(
     python: tuple[Any, ...], numpy: Any, cpu: torch.Tensor, devices: Sequence[tuple[str, torch.Tensor]] = ()
 ) -> GlobalStates:
     """The stored form of the states that the generators themselves gave. `devices` has each one's type and state."""
-    states = {"python": _pack_python_state(python), "numpy": numpy, "torch": _pack_torch_state(cpu)}
+    states = {"python": _pack_python_state(python), "numpy": numpy, "torch": pack_torch_state(cpu)}
     names = _name_devices([torch.device(device_type) for device_type, _ in devices])
     for name, (_, state) in zip(names, devices, strict=True):
-        states[name] = _pack_torch_state(state)
+        states[name] = pack_torch_state(state)
     return states
 
 
@@ -58,10 +58,10 @@ def set_global(states: GlobalStates, devices: Sequence[torch.device] | None = No
     if "numpy" in states:
         np.random.set_state(states["numpy"])
     if "torch" in states:
-        torch.set_rng_state(_unpack_torch_state(states["torch"]))
+        torch.set_rng_state(unpack_torch_state(states["torch"]))
     for name, device in _name_devices(devices).items():
         if name in states and torch.accelerator.is_available():
-            torch.get_device_module(device).set_rng_state(_unpack_torch_state(states[name]), device)
+            torch.get_device_module(device).set_rng_state(unpack_torch_state(states[name]), device)
 
 
 def devices_without_state(states: GlobalStates, devices: Sequence[torch.device]) -> list[torch.device]:
@@ -131,11 +131,13 @@ def _unpack_python_state(state: list[Any]) -> tuple[Any, ...]:
     return version, tuple(words.tolist()), next_gaussian
 
 
-def _pack_torch_state(state: torch.Tensor) -> bytes:
-    return state.numpy().tobytes()
+def pack_torch_state(state: torch.Tensor) -> bytes:
+    """The stored form of a torch generator's state."""
+    return state.cpu().numpy().tobytes()
 
 
-def _unpack_torch_state(state: bytes) -> torch.Tensor:
+def unpack_torch_state(state: bytes) -> torch.Tensor:
+    """The reverse of `pack_torch_state`."""
     # memoryview refuses a number from a malformed checkpoint, which bytearray would take as a size to allocate.
     return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
 
@@ -153,7 +155,7 @@ def _checked_numpy_state(state: Any) -> Any:
 
 
 def _split_torch(generator: torch.Generator) -> list[Any]:
-    return [generator.device.type, _pack_torch_state(generator.get_state())]
+    return [generator.device.type, pack_torch_state(generator.get_state())]
 
 
 def _join_torch(parts: list[Any]) -> torch.Generator:
@@ -162,7 +164,7 @@ def _join_torch(parts: list[Any]) -> torch.Generator:
         generator = torch.Generator(device_type)
     except RuntimeError:
         raise UnsupportedValueError(f"a generator for {device_type!r} needs that device. Exclude it") from None
-    return generator.set_state(_unpack_torch_state(parts[1]))
+    return generator.set_state(unpack_torch_state(parts[1]))
 
 
 def _split_python(generator: random.Random) -> list[Any]:

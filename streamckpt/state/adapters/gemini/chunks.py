@@ -8,7 +8,6 @@ step on the host.
 
 from __future__ import annotations
 
-import gc
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from torch import nn
 from streamckpt.base.errors import UnsupportedValueError, UsageError
 from streamckpt.state.adapters.gemini.tensor_parallel import tensor_parallel_part
 from streamckpt.state.compat import torch_private
-from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.compat.class_names import instances_of, is_a
 from streamckpt.state.tensors.layout import Layout
 
 GEMINI = ("colossalai", "GeminiDDP")
@@ -61,9 +60,8 @@ def gemini_of(parameter: nn.Parameter) -> Any:
     for gemini, segments in _segments.items():
         if id(parameter) in segments:
             return gemini
-    for candidate in gc.get_objects():
-        is_gemini = issubclass(type(candidate), nn.Module) and is_a(candidate, *GEMINI)
-        if is_gemini and parameter in getattr(candidate, "param2name", ()):
+    for candidate in instances_of(*GEMINI):
+        if parameter in getattr(candidate, "param2name", ()):
             return candidate
     raise UnsupportedValueError(
         "Gemini has taken over its parameters",

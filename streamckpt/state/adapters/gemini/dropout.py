@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -13,6 +12,7 @@ from streamckpt.format.names import dotted
 from streamckpt.state.adapters.gemini.tensor_parallel import PARALLEL_LAYER
 from streamckpt.state.adapters.module_tree import ModuleTree
 from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.values.randomness import pack_torch_state, unpack_torch_state
 
 
 def states_of(tree: ModuleTree) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def states_of(tree: ModuleTree) -> dict[str, Any]:
     randomizers = _randomizers(tree)
     if not randomizers:
         return {}
-    layers = {name: each.device_rng_state.cpu().numpy().tobytes() for name, each in randomizers.items()}
+    layers = {name: pack_torch_state(each.device_rng_state) for name, each in randomizers.items()}
     return {"tp_size": _tp_size(tree), "layers": layers}
 
 
@@ -33,7 +33,7 @@ def set_states(tree: ModuleTree, states: dict[str, Any]) -> None:
     for name, randomizer in randomizers.items():
         stored = states["layers"].get(name, b"")
         if len(stored) == len(randomizer.device_rng_state):  # Or it is new, or was on another kind of device.
-            randomizer.device_rng_state = torch.frombuffer(bytearray(stored), dtype=torch.uint8)
+            randomizer.device_rng_state = unpack_torch_state(stored)
 
 
 def _randomizers(tree: ModuleTree) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from streamckpt.base.errors import LayoutError
 from streamckpt.format.names import EntryPath, encode_key, show_path
 from streamckpt.state.adapters.gemini import chunks, dropout, hooks
 from streamckpt.state.adapters.gemini.tensor_parallel import is_reshaped, tensor_parallel_part
-from streamckpt.state.adapters.module import ModuleView, ParameterMember
+from streamckpt.state.adapters.module import ModuleView, ParameterMember, has_extra_state
 from streamckpt.state.compat import torch_private
 from streamckpt.state.compat.class_names import is_a
 from streamckpt.state.compat.torch_private import EXTRA_STATE
@@ -49,7 +49,7 @@ class GeminiView(ModuleView):
             for name, buffer in torch_private.own_buffers(module).items():
                 if buffer is not None and name not in torch_private.unsaved_buffer_names(module):
                     self.items[(*prefix, encode_key(name))] = self._as_plain(buffer)
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
+            if has_extra_state(module):
                 self.items[(*prefix, EXTRA_STATE)] = module.get_extra_state()
                 self.optional.add((*prefix, EXTRA_STATE))
 
@@ -57,10 +57,7 @@ class GeminiView(ModuleView):
         """Sets the extra state, and refreshes Gemini's copies of the weights. The segments are filled already."""
         for gemini in self._geminis:
             chunks.refresh_copies(gemini)
-        for module, _, prefix in self.tree.nodes:
-            path = (*prefix, EXTRA_STATE)
-            if path in restored and type(module).get_extra_state is not nn.Module.get_extra_state:
-                module.set_extra_state(restored[path])
+        self.set_extra_states(restored)
 
     def random_states(self) -> dict[str, Any]:
         return dropout.states_of(self.tree)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.state.adapters.megatron import process_state
 from streamckpt.state.adapters.module_tree import ModuleTree
-from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.compat.class_names import instances_of, is_a
 from streamckpt.state.tensors.intervals import Range
 
 _WRAPPER = ("megatron", "DistributedDataParallel")
@@ -40,7 +39,9 @@ class Buffers:
         """Waits for the gathers of parameters that are in flight. Their handles stay, for Megatron to wait on too."""
         for reference in self._wrappers:
             wrapper = reference()
-            for group in () if wrapper is None else (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups):
+            if wrapper is None:
+                continue
+            for group in (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups):
                 if group.param_gather_handle is not None:
                     group.param_gather_handle.wait()
 
@@ -67,7 +68,7 @@ def _wrappers_of(tree: ModuleTree) -> list[Any]:
     if not lacking:
         return wrappers
 
-    for found in process_state.instances_of(*_WRAPPER):  # This search is made once for a model.
+    for found in instances_of(*_WRAPPER):  # This search is made once for a model.
         parameters = set(map(id, getattr(found, "param_to_bucket_group", ())))
         if not lacking.isdisjoint(parameters):
             wrappers.append(found)

@@ -17,7 +17,6 @@ from streamckpt.state.adapters.megatron.placement import Placement, own_tensors
 from streamckpt.state.adapters.module import ModuleView, key_name
 from streamckpt.state.adapters.module_tree import ModuleTree
 from streamckpt.state.compat.class_names import classes_of, is_a, is_any_of
-from streamckpt.state.compat.torch_private import EXTRA_STATE
 from streamckpt.state.tensors.layout import Layout
 from streamckpt.state.tensors.shards import PlacedTensor
 from streamckpt.state.tensors.subclasses import local_tensor_of
@@ -107,16 +106,19 @@ class MegatronView(ModuleView):
         _update(masters)
 
         if self._buffers.own_elements:  # Only a distributed optimizer is offloaded.
-            held = [parameter for parameter, _ in self.parameters]
-            held += [master for parameter in held if (master := getattr(parameter, "main_param", None)) is not None]
-            storages = {id(local_tensor_of(tensor).untyped_storage()) for tensor in held}
-            _update(
-                [
-                    _Follower(copy, original, is_restored=False)
-                    for copy, original in offload.copies()
-                    if id(original.untyped_storage()) in storages and not is_restored(copy)
-                ]
-            )
+            _update(self._offloaded_copies(is_restored))
+
+    def _offloaded_copies(self, is_restored: Callable[[torch.Tensor], bool]) -> list[_Follower]:
+        """The copies on the host of this model's parameters and masters, except those that the restore has filled."""
+        parameters = [parameter for parameter, _ in self.parameters]
+        masters = [getattr(parameter, "main_param", None) for parameter in parameters]
+        held = [tensor for tensor in parameters + masters if tensor is not None]
+        storages = {id(local_tensor_of(tensor).untyped_storage()) for tensor in held}
+        return [
+            _Follower(copy, original, is_restored=False)
+            for copy, original in offload.copies()
+            if id(original.untyped_storage()) in storages and not is_restored(copy)
+        ]
 
 
 class _Follower(NamedTuple):
@@ -151,10 +153,7 @@ class FsdpView(MegatronView):
 
     def load(self, restored: dict[EntryPath, Any]) -> None:
         """Sets the extra state. The shards hold their values already, and the wrappers' own loads would skip it."""
-        for module, _, prefix in self.tree.nodes:
-            path = (*prefix, EXTRA_STATE)
-            if path in restored and self.tree.unwrap(module) is module:
-                module.set_extra_state(restored[path])
+        self.set_extra_states(restored)
 
     def before_restore(self) -> None:
         for wrapper in self._megatron_fsdp():

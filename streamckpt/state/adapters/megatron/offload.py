@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from streamckpt.base.errors import UnsupportedValueError
-from streamckpt.state.adapters.megatron import process_state
 from streamckpt.state.adapters.optimizer import PARAMS, settings_of
-from streamckpt.state.compat.class_names import is_a
+from streamckpt.state.compat.class_names import instances_of, is_a
 
 _HYBRID = ("megatron", "HybridDeviceOptimizer")
 MASTER = "master_param"  # Under this key, the state of a copy has the copy itself.
@@ -61,7 +60,7 @@ def after_load(hybrid: Any) -> None:
 
 def copies() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each copy that any such optimizer steps, and the tensor that it overwrites after a step."""
-    for hybrid in process_state.instances_of(*_HYBRID):
+    for hybrid in instances_of(*_HYBRID):
         for original, copy in getattr(hybrid, "param_to_inner_param", {}).items():
             if copy is not original:
                 yield copy, original

@@ -15,7 +15,10 @@ from streamckpt.state.compat.class_names import is_a
 
 _GRAD_SCALERS = "grad_scalers"
 # Each optimizer of a chain has a grad scaler, and they drift apart. All three are stored, whatever the layout has.
-_SCALER_ROLES = _FIRST, _LATER_CHUNKS, _EXPERTS = ("first", "later_chunks", "experts")
+_FIRST = "first"
+_LATER_CHUNKS = "later_chunks"
+_EXPERTS = "experts"
+_SCALER_ROLES = (_FIRST, _LATER_CHUNKS, _EXPERTS)
 _IS_EXPERT_PARALLEL = "is_expert_parallel"  # This key of a group follows from the layout, and so is not stored.
 
 

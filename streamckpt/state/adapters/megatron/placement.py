@@ -52,7 +52,6 @@ class Placement:
         self.padding_multiples: dict[int, int] = {}
         self.item_paths: dict[EntryPath, EntryPath] = {}
         self._numbers: dict[EntryPath, str] = {}  # The global number of each layer and expert, by its local path.
-        self._global_paths: dict[EntryPath, EntryPath] = {(): ()}
 
         held: dict[int, _HeldTensor] = {}  # By the tensor's id.
         for module, _, path in tree.nodes:

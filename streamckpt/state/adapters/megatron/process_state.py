@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import sys
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from streamckpt.base.errors import UnsupportedValueError
 from streamckpt.base.text import list_some, printable
-from streamckpt.state.compat.class_names import derives_from
+from streamckpt.state.values.randomness import pack_torch_state, unpack_torch_state
 
 log = logging.getLogger("streamckpt")
 
@@ -49,13 +48,6 @@ def parallel_sizes() -> dict[str, int]:
     }
 
 
-def instances_of(package: str, name: str) -> list[Any]:
-    """All objects of a class. This search is slow, and is for wrappers and optimizers to which no model refers."""
-    objects = gc.get_objects()
-    classes = {cls for cls in set(map(type, objects)) if derives_from(cls, package, name)}
-    return [found for found in objects if type(found) in classes]
-
-
 def tracked_states() -> dict[str, bytes]:
     """The state of each of the tracker's generators, by name."""
     # `get_cuda_rng_tracker` would make a tracker, and the program could then no longer choose its kind.
@@ -65,7 +57,7 @@ def tracked_states() -> dict[str, bytes]:
     states = {}
     for name, tracked in tracker.get_states().items():
         state = tracked.get_state() if isinstance(tracked, torch.Generator) else tracked
-        states[name] = state.cpu().numpy().tobytes()
+        states[name] = pack_torch_state(state)
     return states
 
 
@@ -85,8 +77,7 @@ def set_tracked_states(states: dict[str, bytes]) -> None:
     for name, stored in states.items():
         if name in lacking:
             continue
-        # memoryview refuses a number from a malformed checkpoint, which bytearray would take as a size to allocate.
-        state = torch.frombuffer(bytearray(memoryview(stored)), dtype=torch.uint8)
+        state = unpack_torch_state(stored)
         if isinstance(tracked.get(name), torch.Generator):  # A CUDA graph may refer to this very object.
             tracked[name].set_state(state)
         else:
